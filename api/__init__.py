@@ -1,0 +1,1 @@
+"""The Python API: wires the parts together."""

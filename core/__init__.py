@@ -1,0 +1,1 @@
+"""Streaming visual inspection that learns from good parts only."""

@@ -1,0 +1,29 @@
+"""Every error that normalworld raises on purpose. The message names the cause and what to do."""
+
+
+class NormalworldError(Exception):
+    """The root of all our errors."""
+
+
+class SettingsError(NormalworldError):
+    """A setting or argument cannot be used."""
+
+
+class PictureError(NormalworldError):
+    """A picture cannot be scored. In a worker this is the picture's verdict."""
+
+
+class ModelError(NormalworldError):
+    """A model or its encoder cannot be fitted, found or loaded."""
+
+
+class StoreError(NormalworldError):
+    """The store cannot be read or written. This is never a picture's verdict."""
+
+
+class QueryError(NormalworldError):
+    """DuckDB refused a query."""
+
+
+class TransportError(NormalworldError):
+    """The broker cannot be reached or refused a message. This is never a picture's verdict."""

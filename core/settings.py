@@ -1,0 +1,125 @@
+"""Settings, from flags, `NORMALWORLD_*` variables and `normalworld.toml`, in that order."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import SettingsError as SourceError
+
+from normalworld.errors import SettingsError
+
+SETTINGS_FILE = Path("normalworld.toml")
+MAX_LINE_NAME_BYTES = 80
+
+Positive = Annotated[int, Field(gt=0)]
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+
+
+def check_line_name(line: str) -> str:
+    if not line.isprintable() or line != line.strip() or not 0 < len(line.encode()) <= MAX_LINE_NAME_BYTES:
+        raise SettingsError(
+            f"{line[:100]!r} cannot name a line: use 1 to {MAX_LINE_NAME_BYTES} bytes of printable text, "
+            "with no space at either end"
+        )
+    return line
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_names(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields:
+                (nearest,) = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0)
+                raise ValueError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+        return given
+
+
+class KafkaSettings(_Section):
+    """Topics, and the security settings that pass through to kafka-python under the same names."""
+
+    images_topic: TopicName = "normalworld.images"
+    decisions_topic: TopicName = "normalworld.decisions"
+    group: str = "normalworld.workers"
+    # These apply when a topic is created. No more workers than partitions get images.
+    partitions: Positive = 12
+    replication_factor: Positive | None = None
+    images_retention_bytes: Positive = 12 * 2**30
+
+    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
+    sasl_mechanism: str | None = None
+    sasl_plain_username: str | None = None
+    sasl_plain_password: SecretStr | None = None
+    ssl_cafile: Path | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_password: SecretStr | None = None
+    ssl_check_hostname: bool = True
+
+
+class LineSettings(_Section):
+    # A decision made later than this after the image was sent is marked `late`.
+    deadline_ms: Positive | None = None
+
+
+class Settings(_Section):
+    store: Path = Path("normalworld-store")
+    # `host:port`, or several with commas between. Without it, images pass through a queue in memory.
+    broker: str | None = None
+    kafka: KafkaSettings = KafkaSettings()
+    lines: dict[str, LineSettings] = {}
+
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    # A folder with the encoders, for plants that cannot reach the model hub.
+    weights: Path | None = None
+
+    # A batch closes at this size (by default one that suits the device), or this long after its first image.
+    batch_size: Positive | None = None
+    batch_wait_ms: Annotated[float, Field(ge=0, le=10_000)] = 2.0
+
+    max_image_bytes: Annotated[int, Field(gt=0, le=2**30)] = 64 * 2**20
+    # How many recent pictures of each line keep their tokens.
+    token_sample: Annotated[int, Field(ge=0)] = 2000
+
+
+class _Sources(Settings, BaseSettings):
+    """`Settings` filled from the surroundings. `Settings` itself holds only what it is given."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="NORMALWORLD_", env_nested_delimiter="__", env_ignore_empty=True, frozen=True
+    )
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        text = SETTINGS_FILE.read_text(encoding="utf-8-sig") if SETTINGS_FILE.exists() else ""
+        return init_settings, env_settings, InitSettingsSource(settings_cls, tomllib.loads(text))
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Merge flags, variables and the settings file. A flag of `None` was not given."""
+    try:
+        return _Sources(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        # pydantic's own text quotes the input, which may hold a password.
+        problems = (
+            f"{'.'.join(map(str, problem['loc'])) or 'settings'}: {problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()
+        )
+        raise SettingsError("; ".join(problems)) from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
+        raise SettingsError(f"{SETTINGS_FILE} cannot be read as TOML in UTF-8: {error}") from None
+    except SourceError as error:
+        raise SettingsError(f"a NORMALWORLD_* variable cannot be read: {error}") from None

@@ -1,0 +1,1 @@
+"""Metrics and the studies of the paper."""

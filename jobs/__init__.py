@@ -1,0 +1,1 @@
+"""Work on the model of a line, apart from the stream."""

@@ -1,0 +1,1 @@
+"""Encoder, hypergraph, energies, fitting and calibration: tensors in, tensors out."""

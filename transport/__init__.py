@@ -1,0 +1,1 @@
+"""How images reach workers and decisions leave them: Kafka, or a queue in memory."""

@@ -1,0 +1,1 @@
+"""Batch, score, store, publish, commit."""
