@@ -55,3 +55,7 @@ class Transport(Protocol):
 
     def reader(self, *, from_start: bool) -> AbstractContextManager[Reader]:
         """Decisions published once the context is entered, or all that the transport still holds."""
+
+
+def oversize_fault(size: int, max_bytes: int) -> str:
+    return f"the picture has {size:,} bytes, and max_image_bytes allows {max_bytes:,}"

@@ -1,0 +1,43 @@
+"""Images from files and folders."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from normalworld.files import find_pictures
+from normalworld.messages import Image
+from normalworld.transport.base import oversize_fault
+
+
+def folder_images(
+    line: str, paths: Iterable[Path], *, tags: Mapping[str, str], max_bytes: int
+) -> Iterator[Image]:
+    """One image for each picture under `paths`. The files are listed now, and each is read in its turn."""
+    return (_read(line, path, tags, max_bytes) for path in find_pictures(paths))
+
+
+def _read(line: str, path: Path, tags: Mapping[str, str], max_bytes: int) -> Image:
+    data, captured_at, fault = b"", None, None
+    try:
+        status = path.stat()
+        captured_at = datetime.fromtimestamp(status.st_mtime, UTC)
+        if not stat.S_ISREG(status.st_mode):
+            fault = "the file cannot be read: it is not a regular file"
+        elif status.st_size > max_bytes:
+            fault = oversize_fault(status.st_size, max_bytes)
+        else:
+            data = path.read_bytes()
+    except OSError as error:
+        fault = f"the file cannot be read: {error.strerror}"
+    name = _as_text(path)
+    return Image(line, name, data, captured_at, source=name, tags=tags, fault=fault)
+
+
+def _as_text(path: Path) -> str:
+    """The path, or its percent-encoded `file:` URI if it is not UTF-8. No full path starts with `file:`."""
+    try:
+        return os.fsencode(path).decode()
+    except UnicodeDecodeError:
+        return path.as_uri()
