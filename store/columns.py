@@ -1,0 +1,68 @@
+"""The columns of each table, in DuckDB's types. Columns may be added; none is ever renamed or retyped."""
+
+from normalworld import messages
+
+TAGS = "MAP(VARCHAR, VARCHAR)"
+REGIONS = "STRUCT(name VARCHAR, box DOUBLE[], share DOUBLE)[]"
+
+DECISION = {
+    "key": "VARCHAR",
+    "image_id": "VARCHAR",
+    "line": "VARCHAR",
+    "source": "VARCHAR",
+    "content_hash": "VARCHAR",
+    "verdict": "VARCHAR",
+    "score": "DOUBLE",
+    "threshold": "DOUBLE",
+    "model_version": "BIGINT",
+    "branch": "VARCHAR",
+    "regions": REGIONS,
+    "reason": "VARCHAR",
+    "tags": TAGS,
+    "brightness": "DOUBLE",
+    "sharpness": "DOUBLE",
+    "captured_at": "TIMESTAMPTZ",
+    "received_at": "TIMESTAMPTZ",
+    "decided_at": "TIMESTAMPTZ",
+    "late": "BOOLEAN",
+}
+
+SAMPLE = {
+    "key": "VARCHAR",
+    "line": "VARCHAR",
+    "image_id": "VARCHAR",
+    "model_version": "BIGINT",
+    "verdict": "VARCHAR",
+    "decided_at": "TIMESTAMPTZ",
+    "kind": "VARCHAR",
+    "rows": "INTEGER",
+    "columns": "INTEGER",
+    "dim": "INTEGER",
+    "tokens": "BLOB",
+    "picture": "BLOB",
+}
+
+MODEL = {
+    "line": "VARCHAR",
+    "version": "BIGINT",
+    "created_at": "TIMESTAMPTZ",
+    "live": "BOOLEAN",
+    "preset": "VARCHAR",
+    "threshold": "DOUBLE",
+    "false_reject_rate": "DOUBLE",
+    "pictures": "BIGINT",
+}
+
+ACTIVATION = {
+    "line": "VARCHAR",
+    "number": "BIGINT",
+    "version": "BIGINT",
+    "previous_version": "BIGINT",
+    "activated_at": "TIMESTAMPTZ",
+    "activated_by": "VARCHAR",
+    "reason": "VARCHAR",
+}
+
+
+def inspection() -> dict[str, str]:
+    return DECISION | dict.fromkeys(messages.ENERGIES, "DOUBLE")

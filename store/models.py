@@ -1,0 +1,208 @@
+"""Immutable model versions, and the record of which one is live."""
+
+import errno
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from types import EllipsisType
+from typing import TypeVar
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
+
+from normalworld.errors import StoreError
+from normalworld.messages import content_hash
+from normalworld.settings import MAX_LINE_NAME_BYTES, check_line_name
+from normalworld.store.disk import (
+    Disk,
+    damaged,
+    exists,
+    line_folder,
+    lines_in,
+    list_names,
+    make_folder,
+    store_errors,
+    sync,
+    write_synced,
+)
+
+_MANIFEST = "manifest.json"
+_FILE_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    created_at: AwareDatetime
+    sha256: dict[str, str]
+
+
+class Activation(BaseModel):
+    """One change of a line's live version. The one with the highest number is in force."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    number: int
+    version: int
+    previous_version: int | None
+    activated_at: AwareDatetime
+    activated_by: str
+    reason: str
+
+
+Record = TypeVar("Record", Manifest, Activation)
+
+
+class Models:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        # For each line, the latest activation seen and the path that the next one will have.
+        self._seen: dict[str, tuple[Activation, str]] = {}
+
+    @store_errors()
+    def add(self, line: str, files: Mapping[str, bytes]) -> int:
+        """Store the files as the line's next version, which is not live until it is activated."""
+        check_line_name(line)
+        for name in files:
+            if name == _MANIFEST or not _FILE_NAME.fullmatch(name):
+                raise StoreError(f"{name!r} cannot name a file of a model")
+        checksums = {name: content_hash(data) for name, data in files.items()}
+        manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums)
+        self._disk.prepare()
+        make_folder(self._versions(line))
+        with self._disk.draft("model") as draft:
+            draft.mkdir()
+            for name, data in {**files, _MANIFEST: _dump(manifest)}.items():
+                write_synced(draft / name, data)
+            sync(draft)
+            version = max(self.versions(line), default=0) + 1
+            while not _rename_if_free(draft, self._version(line, version)):
+                version += 1
+        sync(self._versions(line))
+        return version
+
+    @store_errors()
+    def read(self, line: str, version: int, names: Iterable[str]) -> dict[str, bytes]:
+        """The named files of a version, each checked against its checksum."""
+        checksums = self.manifest(line, version).sha256
+        files = {}
+        for name in names:
+            if name not in checksums:
+                raise StoreError(
+                    f"version {version} of line {line!r} has no {name}, only {sorted(checksums)}"
+                )
+            path = self._version(line, version) / name
+            files[name] = path.read_bytes()
+            if content_hash(files[name]) != checksums[name]:
+                raise damaged(path, f"it does not match its checksum in {_MANIFEST}")
+        return files
+
+    @store_errors()
+    def manifest(self, line: str, version: int) -> Manifest:
+        folder = self._version(line, version)
+        if not exists(folder):
+            raise StoreError(
+                f"line {line!r} has no version {version}; it has {self.versions(line) or 'none'}"
+            )
+        return _load(Manifest, folder / _MANIFEST)
+
+    @store_errors()
+    def activate(
+        self, line: str, version: int, *, by: str, reason: str, expected: int | EllipsisType | None = ...
+    ) -> None:
+        """Make a version live. If `expected` is given, that version (or none, for `None`) must be live."""
+        self.read(line, version, self.manifest(line, version).sha256)
+        self._disk.prepare()
+        make_folder(self._activations(line))
+        while True:
+            latest = self._latest(line)
+            live = latest.version if latest else None
+            if expected is not ... and live != expected:
+                raise StoreError(
+                    f"the live version of line {line!r} is {live or 'none'} where {expected or 'none'} "
+                    f"was expected, so version {version} was not activated"
+                )
+            activation = Activation(
+                number=latest.number + 1 if latest else 1,
+                version=version,
+                previous_version=live,
+                activated_at=datetime.now(UTC),
+                activated_by=by,
+                reason=reason,
+            )
+            with suppress(FileExistsError):
+                return self._disk.write(self._activation(line, activation.number), _dump(activation))
+
+    @store_errors()
+    def live(self, line: str) -> int | None:
+        """The live version as of now, for the price of one `stat`. Any text may be asked about."""
+        latest = self._latest(line)
+        return latest.version if latest else None
+
+    @store_errors()
+    def lines(self) -> list[str]:
+        """The lines that have a version, live or not."""
+        return [line for line in lines_in(self._disk.models) if self.versions(line)]
+
+    @store_errors()
+    def versions(self, line: str) -> list[int]:
+        return _numbers(self._versions(line), "")
+
+    @store_errors()
+    def history(self, line: str) -> list[Activation]:
+        """Every activation, oldest first."""
+        numbers = _numbers(self._activations(line), ".json")
+        return [_load(Activation, self._activation(line, number)) for number in numbers]
+
+    def _latest(self, line: str) -> Activation | None:
+        seen = self._seen.get(line)
+        if seen and not exists(seen[1]):
+            return seen[0]
+        if len(line.encode(errors="surrogatepass")) > MAX_LINE_NAME_BYTES:
+            return None
+        numbers = _numbers(self._activations(line), ".json")
+        if not numbers:
+            return None
+        latest = _load(Activation, self._activation(line, numbers[-1]))
+        self._seen[line] = latest, str(self._activation(line, numbers[-1] + 1))
+        return latest
+
+    def _versions(self, line: str) -> Path:
+        return line_folder(self._disk.models, line) / "versions"
+
+    def _version(self, line: str, version: int) -> Path:
+        return self._versions(line) / f"{version:06}"
+
+    def _activations(self, line: str) -> Path:
+        return line_folder(self._disk.models, line) / "activations"
+
+    def _activation(self, line: str, number: int) -> Path:
+        return self._activations(line) / f"{number:06}.json"
+
+
+def _rename_if_free(draft: Path, target: Path) -> bool:
+    try:
+        draft.rename(target)
+    except OSError as error:
+        # POSIX allows either code for a folder that has files in it.
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    return True
+
+
+def _numbers(folder: Path, suffix: str) -> list[int]:
+    stems = (name.removesuffix(suffix) for name in list_names(folder))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def _dump(record: BaseModel) -> bytes:
+    return record.model_dump_json(indent=2).encode()
+
+
+def _load(kind: type[Record], path: Path) -> Record:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise damaged(path, error.errors()[0]["msg"]) from error

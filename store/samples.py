@@ -1,0 +1,137 @@
+"""Tokens and small pictures of a bounded number of recent images, one file each.
+
+A line's folder for one kind holds `<number>-<key>.parquet`, numbered in order of arrival, so expiry needs no
+clock. An empty file `<name>.expired` hides that name and all before it; they go a grace period later.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+from typing import Literal, get_args
+
+from normalworld.errors import StoreError
+from normalworld.messages import Verdict
+from normalworld.store import columns
+from normalworld.store.disk import Disk, line_folder, lines_in, list_names, make_folder, store_errors
+
+# "sample" is drawn without regard to the verdict; "flagged" is for rejects and near misses.
+Kind = Literal["sample", "flagged"]
+
+_NAME = re.compile(r"(?P<number>\d{12})-(?P<key>[0-9a-f]{32})\.parquet(?P<marker>\.expired)?")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    key: str
+    line: str
+    image_id: str
+    model_version: int
+    verdict: Verdict
+    decided_at: datetime
+    kind: Kind
+    # The grid of patches, and the length of each token.
+    rows: int
+    columns: int
+    dim: int
+    # Little-endian float16.
+    tokens: bytes
+    # A small encoded picture.
+    picture: bytes
+
+
+class Samples:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+
+    @store_errors()
+    def add(self, samples: Sequence[Sample], keep: int) -> None:
+        """Store the samples, and expire all but the latest `keep` of their lines and kinds."""
+        by_folder = defaultdict(list)
+        for sample in samples:
+            by_folder[self._folder(sample.line, sample.kind)].append(sample)
+        for folder, arrivals in by_folder.items():
+            self._disk.prepare()
+            make_folder(folder)
+            self._write(folder, arrivals[max(len(arrivals) - keep, 0) :])
+            self._expire(folder, keep)
+
+    @store_errors()
+    def find(self, line: str, key: str) -> Sample | None:
+        name = self._files_of(line).get(key)
+        return _read(name) if name else None
+
+    def recent(self, line: str, kind: Kind, limit: int) -> Iterator[Sample]:
+        """At most `limit` samples, the latest first, read one at a time."""
+        folder = self._folder(line, kind)
+        with store_errors():
+            names = reversed(_current(_listing(folder)).values())
+            yield from islice(filter(None, (_read(folder / name) for name in names)), limit)
+
+    @store_errors()
+    def files(self) -> list[Path]:
+        """One file for each key that has not expired."""
+        return [path for line in lines_in(self._disk.samples) for path in self._files_of(line).values()]
+
+    def _folder(self, line: str, kind: Kind) -> Path:
+        return line_folder(self._disk.samples, line) / kind
+
+    def _files_of(self, line: str) -> dict[str, Path]:
+        folders = (self._folder(line, kind) for kind in get_args(Kind))
+        return {key: folder / name for folder in folders for key, name in _current(_listing(folder)).items()}
+
+    def _write(self, folder: Path, samples: Sequence[Sample]) -> None:
+        from normalworld.store import parquet  # Here, so that queries do not wait for pyarrow.
+
+        listing = _listing(folder)
+        present = _current(listing)
+        following = int(listing[-1]["number"]) + 1 if listing else 0
+        fresh = {sample.key: sample for sample in samples if sample.key not in present}
+        for number, sample in enumerate(fresh.values(), following):
+            name = f"{number:012}-{sample.key}.parquet"
+            if not _NAME.fullmatch(name):
+                raise StoreError(f"{sample.key!r} is not the key of an image: expected 32 hexadecimal digits")
+            row = {column: getattr(sample, column) for column in columns.SAMPLE}
+            with suppress(FileExistsError):
+                self._disk.write(folder / name, parquet.encode([row], columns.SAMPLE))
+
+    def _expire(self, folder: Path, keep: int) -> None:
+        listing = _listing(folder)
+        names = list(_current(listing).values())
+        if len(names) > keep:
+            (folder / f"{names[-keep - 1]}.expired").touch()
+        for marker in reversed(listing):
+            if marker["marker"] and self._disk.past_grace(folder / marker.string):
+                # Samples go before their markers, so that none comes back into view.
+                for entry in listing[: listing.index(marker)]:
+                    (folder / entry.string).unlink(missing_ok=True)
+                break
+
+
+def _listing(folder: Path) -> list[re.Match[str]]:
+    return [entry for entry in map(_NAME.fullmatch, list_names(folder)) if entry]
+
+
+def _current(listing: Sequence[re.Match[str]]) -> dict[str, str]:
+    """File names by key, oldest first, from the last marker on."""
+    names: dict[str, str] = {}
+    for entry in listing:
+        if entry["marker"]:
+            names.clear()
+        else:
+            names.setdefault(entry["key"], entry.string)
+    return names
+
+
+def _read(path: Path) -> Sample | None:
+    """The sample, or `None` if it has expired since it was listed."""
+    from normalworld.store import parquet
+
+    with suppress(FileNotFoundError), parquet.reading(path) as file:
+        (row,) = file.read(list(columns.SAMPLE), use_threads=False).to_pylist()
+        return Sample(**row)
+    return None

@@ -1,0 +1,70 @@
+"""The store: a folder of inspections, samples and models, and SQL over them."""
+
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TextIO
+
+from normalworld.store import export
+from normalworld.store.disk import GRACE_SECONDS, Disk, store_errors
+from normalworld.store.models import Models
+from normalworld.store.samples import Samples
+from normalworld.store.sql import evaluated
+from normalworld.store.views import View, all_views
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from normalworld.store.inspections import Inspections
+
+
+class Store:
+    """Any number of threads, processes and hosts may use one folder. Nothing is created until a write."""
+
+    def __init__(self, root: Path, *, grace_seconds: float = GRACE_SECONDS) -> None:
+        self.root = root.absolute()
+        self._disk = Disk(self.root, grace_seconds)
+        with store_errors():
+            self._disk.check()
+        self.samples = Samples(self._disk)
+        self.models = Models(self._disk)
+        self._inspections: Inspections | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def inspections(self) -> "Inspections":
+        with self._lock:
+            if self._inspections is None:
+                # Here, so that queries do not wait for pyarrow and numpy.
+                from normalworld.store.inspections import Inspections
+
+                self._inspections = Inspections(self._disk)
+            return self._inspections
+
+    def query(self, sql: str) -> "pa.Table":
+        """The answer to one SELECT over the views."""
+        with evaluated(sql, self._views()) as connection:
+            return connection.sql("FROM answer.result").to_arrow_table()
+
+    def export(self, sql: str, form: export.Form, out: TextIO) -> None:
+        """Write the answer as a table, CSV or JSON lines, in bounded memory, once the query has succeeded."""
+        with evaluated(sql, self._views()) as connection:
+            export.write(connection, form, out)
+
+    @store_errors()
+    def view_sql(self) -> str:
+        """Statements that give any DuckDB the views, over the files that are there now."""
+        return "".join(view.define(view.files()) for view in self._views())
+
+    def close(self) -> None:
+        """Finish the merges that are due, and stop the thread that makes them."""
+        if self._inspections is not None:
+            self._inspections.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _views(self) -> list[View]:
+        return all_views(self._disk, self.samples, self.models)

@@ -1,0 +1,102 @@
+"""The store as SQL views, each over the files that hold its rows at this moment."""
+
+import glob
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normalworld import messages
+from normalworld.errors import StoreError
+from normalworld.store import columns
+from normalworld.store.disk import Disk
+from normalworld.store.models import Models
+from normalworld.store.samples import Samples
+from normalworld.store.spans import live_spans
+
+
+class View(NamedTuple):
+    name: str
+    columns: Mapping[str, str]
+    # A view has its rows in Parquet files or, if they are few, in its own definition.
+    files: Callable[[], list[Path]] = list
+    records: Callable[[], list[dict[str, Any]]] = list
+    select: str = "*"
+
+    def define(self, files: Sequence[Path]) -> str:
+        return self._create(_parquet(self.columns, files) if files else _inline(self.columns, self.records()))
+
+    def declare(self) -> str:
+        """A view that can be listed and described at no cost, and refuses to be read."""
+        refusal = _literal(f"write the name {self.name} out in the query to read that view")
+        return self._create(f"(SELECT * FROM {_nulls(self.columns)} WHERE error({refusal}))")
+
+    def _create(self, source: str) -> str:
+        return f"CREATE OR REPLACE VIEW {self.name} AS SELECT {self.select} FROM {source};\n"
+
+
+def all_views(disk: Disk, samples: Samples, models: Models) -> list[View]:
+    energies = ", ".join(f"{_literal(name)}: {identifier(name)}" for name in messages.ENERGIES)
+    return [
+        View(
+            "inspections",
+            columns.inspection(),
+            files=lambda: [disk.inspections / span.name for span in live_spans(disk.inspections)],
+            select=f"*, {{{energies}}} AS energies",
+        ),
+        View("tokens", columns.SAMPLE, files=samples.files),
+        View("models", columns.MODEL, records=lambda: list(_versions(models))),
+        View("activations", columns.ACTIVATION, records=lambda: list(_activations(models))),
+    ]
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _parquet(types: Mapping[str, str], files: Sequence[Path]) -> str:
+    # With the schema given, files are opened only as they are scanned, and a column that one lacks is NULL.
+    schema = ", ".join(
+        f"{_literal(name)}: {{name: {_literal(name)}, type: {_literal(kind)}, default_value: NULL}}"
+        for name, kind in types.items()
+    )
+    paths = ",\n".join(_literal(glob.escape(str(path))) for path in files)
+    return f"read_parquet([\n{paths}\n], hive_partitioning = false, schema = MAP {{{schema}}})"
+
+
+def _inline(types: Mapping[str, str], records: Sequence[Mapping[str, Any]]) -> str:
+    if not records:
+        return f"(SELECT * FROM {_nulls(types)} WHERE false)"
+    rows = json.dumps([{name: record.get(name) for name in types} for record in records], default=str)
+    return f"(SELECT unnest(from_json({_literal(rows)}, {_literal(json.dumps([types]))}), max_depth := 2))"
+
+
+def _nulls(types: Mapping[str, str]) -> str:
+    return f"(SELECT {', '.join(f'NULL::{kind} AS {identifier(name)}' for name, kind in types.items())})"
+
+
+def _versions(models: Models) -> Iterator[dict[str, Any]]:
+    for line in models.lines():
+        live = models.live(line)
+        for version in models.versions(line):
+            try:
+                facts = dict(json.loads(models.read(line, version, ["model.json"])["model.json"]))
+            except (ValueError, TypeError) as error:
+                raise StoreError(f"model.json of version {version} of {line!r} is no JSON object") from error
+            created_at = models.manifest(line, version).created_at
+            yield facts | {
+                "line": line,
+                "version": version,
+                "created_at": created_at,
+                "live": version == live,
+            }
+
+
+def _activations(models: Models) -> Iterator[dict[str, Any]]:
+    for line in models.lines():
+        for activation in models.history(line):
+            yield {"line": line, **activation.model_dump()}
