@@ -1,69 +1,100 @@
-"""Writes the table `answer.result` as text, a few rows at a time. DuckDB renders every value."""
+"""Writes an answer as text, in bounded memory. DuckDB renders every value."""
 
 import csv
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TextIO
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import IO, Literal, TextIO
 
-import duckdb
-
-from normalworld.store.views import identifier
+from normalworld.store.sql import Answer, run
+from normalworld.store.views import View, identifier
 
 Form = Literal["table", "csv", "json"]
 
 # A table is for reading; CSV and JSON give whole values.
 MAX_CELL_CHARACTERS = 80
-# Few enough that rows of tokens fit in memory.
-_FETCH_ROWS = 64
+_FLOATS = ("FLOAT", "DOUBLE")
 
 
-def write(connection: duckdb.DuckDBPyConnection, form: Form, out: TextIO) -> None:
-    types = {name: kind for name, kind, *_ in connection.execute("DESCRIBE answer.result").fetchall()}
-    {"table": _table, "csv": _csv, "json": _json}[form](connection, types, out)
+def write(sql: str, views: Sequence[View], form: Form, out: TextIO) -> None:
+    """The text waits in a temporary file, so a retry repeats no row and a slow reader needs no store file."""
+    render = {"table": _table, "csv": _csv, "json": _json}[form]
+    with _spool() as spool:
+
+        def consume(answer: Answer) -> None:
+            spool.seek(0)
+            spool.truncate()
+            render(answer, spool)
+
+        run(sql, views, consume)
+        spool.seek(0)
+        shutil.copyfileobj(spool, out)
 
 
-def _rows(connection: duckdb.DuckDBPyConnection, cells: Sequence[str]) -> Iterator[tuple[Any, ...]]:
-    connection.execute(f"SELECT {', '.join(cells)} FROM answer.result")
-    while rows := connection.fetchmany(_FETCH_ROWS):
-        yield from rows
+def _spool() -> IO[str]:
+    return tempfile.TemporaryFile("w+", encoding="utf-8", newline="")
 
 
-def _json(connection: duckdb.DuckDBPyConnection, types: dict[str, str], out: TextIO) -> None:
+def _each_column(answer: Answer, expression: Callable[[str, str], str]) -> str:
+    columns = zip(answer.relation.columns, answer.relation.types, strict=True)
+    return ", ".join(expression(identifier(name), str(kind)) for name, kind in columns)
+
+
+def _json(answer: Answer, out: IO[str]) -> None:
     def field(name: str, kind: str) -> str:
         # JSON has no NaN and no infinity.
-        value = f"CASE WHEN isfinite({name}) THEN {name} END" if kind in ("FLOAT", "DOUBLE") else name
+        value = f"CASE WHEN isfinite({name}) THEN {name} END" if kind in _FLOATS else name
         return f"{name} := {value}"
 
-    fields = ", ".join(field(identifier(name), kind) for name, kind in types.items())
-    for (text,) in _rows(connection, [f"to_json(struct_pack({fields}))::VARCHAR"]):
+    fields = _each_column(answer, field)
+    for (text,) in answer.stream(f"to_json(struct_pack({fields}))::VARCHAR"):
         out.write(text + "\n")
 
 
-def _csv(connection: duckdb.DuckDBPyConnection, types: dict[str, str], out: TextIO) -> None:
+def _csv(answer: Answer, out: IO[str]) -> None:
     def cell(name: str, kind: str) -> str:
         # A spreadsheet would run text that starts like a formula, and ids and tags come from outside.
         return rf"regexp_replace({name}, '^[-=+@\t\r]', '''\0')" if kind == "VARCHAR" else f"{name}::VARCHAR"
 
     writer = csv.writer(out)
-    writer.writerow(types)
-    writer.writerows(_rows(connection, [cell(identifier(name), kind) for name, kind in types.items()]))
+    writer.writerow(answer.relation.columns)
+    writer.writerows(answer.stream(_each_column(answer, cell)))
 
 
-def _table(connection: duckdb.DuckDBPyConnection, types: dict[str, str], out: TextIO) -> None:
+def _table(answer: Answer, out: IO[str]) -> None:
     def cell(name: str, kind: str) -> str:
-        text = f"printf('%.6g', {name})" if kind in ("FLOAT", "DOUBLE") else f"{name}::VARCHAR"
-        cut = f"regexp_replace({text}, '(?s)^(.{{{MAX_CELL_CHARACTERS - 1}}})..+', '\\1…')"
-        # Control characters would break the table, or be obeyed by the terminal.
-        return rf"coalesce(regexp_replace({cut}, '\p{{Cc}}', ' ', 'g'), 'NULL')"
+        text = f"printf('%.6g', {name})" if kind in _FLOATS else f"{name}::VARCHAR"
+        return f"coalesce(left({text}, {MAX_CELL_CHARACTERS + 1}), 'NULL')"
 
-    cells = [cell(identifier(name), kind) for name, kind in types.items()]
-    (longest,) = _rows(connection, [f"max(length({cell}))" for cell in cells])
-    widths = [max(len(name), length or 0) for name, length in zip(types, longest, strict=True)]
+    def write_row(cells: Sequence[str]) -> None:
+        padded = (
+            text.rjust(width) if right else text.ljust(width)
+            for text, width, right in zip(cells, widths, numeric, strict=True)
+        )
+        out.write("  ".join(padded).rstrip() + "\n")
+
     numeric = [
-        kind.endswith(("INT", "INTEGER", "FLOAT", "DOUBLE")) or "DECIMAL" in kind for kind in types.values()
+        str(kind).endswith(("INT", "INTEGER", *_FLOATS)) or kind.id == "decimal"
+        for kind in answer.relation.types
     ]
-    layout = "  ".join(
-        f"{{:{'>' if right else '<'}{width}}}" for right, width in zip(numeric, widths, strict=True)
-    )
-    for rows in ([types, ["-" * width for width in widths]], _rows(connection, cells)):
-        for row in rows:
-            out.write(layout.format(*row).rstrip() + "\n")
+    header = list(map(_legible, answer.relation.columns))
+    widths = list(map(len, header))
+    # The widths are known only after the last row.
+    with _spool() as body:
+        for row in answer.stream(_each_column(answer, cell)):
+            cells = list(map(_legible, row))
+            widths = list(map(max, widths, map(len, cells)))
+            body.write(json.dumps(cells) + "\n")
+        write_row(header)
+        write_row(["-" * width for width in widths])
+        body.seek(0)
+        for line in body:
+            write_row(json.loads(line))
+
+
+def _legible(text: str) -> str:
+    if len(text) > MAX_CELL_CHARACTERS:
+        text = text[: MAX_CELL_CHARACTERS - 1] + "…"
+    # Control characters would break the table, or be obeyed by the terminal.
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)

@@ -100,10 +100,10 @@ class Samples:
                 self._disk.write(folder / name, parquet.encode([row], columns.SAMPLE))
 
     def _expire(self, folder: Path, keep: int) -> None:
-        listing = _listing(folder)
-        names = list(_current(listing).values())
+        names = list(_current(_listing(folder)).values())
         if len(names) > keep:
             (folder / f"{names[-keep - 1]}.expired").touch()
+        listing = _listing(folder)
         for marker in reversed(listing):
             if marker["marker"] and self._disk.past_grace(folder / marker.string):
                 # Samples go before their markers, so that none comes back into view.

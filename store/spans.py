@@ -10,7 +10,7 @@ from normalworld.store.disk import exists, list_names
 # A file holds 1, 16, 256 ... commits and starts at a multiple of that, so two files nest or do not overlap.
 FAN_IN = 16
 WIDTHS = tuple(FAN_IN**level for level in range(6))
-# How often to look again when a file appears or goes while it is being listed or read.
+# How often to try when files are deleted between being listed and being read.
 ATTEMPTS = 5
 
 _NAME = re.compile(r"(\d{12})-(\d{12})\.parquet")
@@ -46,25 +46,28 @@ def list_spans(folder: Path) -> list[Span]:
 
 def live_spans(folder: Path) -> list[Span]:
     """The files that no other covers. Together they hold every commit once."""
-    for _ in range(ATTEMPTS):
-        live: list[Span] = []
-        following = 0
-        for span in list_spans(folder):
-            if span.first > following:
-                break  # A listing can miss a file that appears while it runs.
-            if span.first == following:
-                live.append(span)
-                following = span.last + 1
-        else:
-            return live
-    raise StoreError(
-        f"{folder / Span(following, span.first - 1).name} or the files that make it up are missing: "
-        "restore them from a backup"
-    )
+    live: list[Span] = []
+    following = 0
+    for span in list_spans(folder):
+        while following < span.first:
+            # A listing can miss a file that appears while it runs.
+            holding = spans_holding(folder, following)
+            if not holding:
+                raise StoreError(
+                    f"{folder / Span(following, span.first - 1).name} or the files that make it up "
+                    "are missing: restore them from a backup"
+                )
+            missed = holding[-1]
+            live = [*(earlier for earlier in live if earlier.last < missed.first), missed]
+            following = missed.last + 1
+        if span.first == following:
+            live.append(span)
+            following = span.last + 1
+    return live
 
 
 def spans_holding(folder: Path, commit: int) -> list[Span]:
-    """The files that hold a commit, narrowest first. None means that its number was free.
+    """The files that hold a commit, narrowest first. There are none while its number is free.
 
     A file is deleted only after a wider one has appeared, so looking from narrow to wide cannot miss both.
     """

@@ -8,7 +8,7 @@ from normalworld.store import export
 from normalworld.store.disk import GRACE_SECONDS, Disk, store_errors
 from normalworld.store.models import Models
 from normalworld.store.samples import Samples
-from normalworld.store.sql import evaluated
+from normalworld.store.sql import run
 from normalworld.store.views import View, all_views
 
 if TYPE_CHECKING:
@@ -42,13 +42,11 @@ class Store:
 
     def query(self, sql: str) -> "pa.Table":
         """The answer to one SELECT over the views."""
-        with evaluated(sql, self._views()) as connection:
-            return connection.sql("FROM answer.result").to_arrow_table()
+        return run(sql, self._views(), lambda answer: answer.relation.to_arrow_table())
 
     def export(self, sql: str, form: export.Form, out: TextIO) -> None:
         """Write the answer as a table, CSV or JSON lines, in bounded memory, once the query has succeeded."""
-        with evaluated(sql, self._views()) as connection:
-            export.write(connection, form, out)
+        export.write(sql, self._views(), form, out)
 
     @store_errors()
     def view_sql(self) -> str:

@@ -28,7 +28,7 @@ class View(NamedTuple):
 
     def declare(self) -> str:
         """A view that can be listed and described at no cost, and refuses to be read."""
-        refusal = _literal(f"write the name {self.name} out in the query to read that view")
+        refusal = literal(f"write the name {self.name} out in the query to read that view")
         return self._create(f"(SELECT * FROM {_nulls(self.columns)} WHERE error({refusal}))")
 
     def _create(self, source: str) -> str:
@@ -36,13 +36,14 @@ class View(NamedTuple):
 
 
 def all_views(disk: Disk, samples: Samples, models: Models) -> list[View]:
-    energies = ", ".join(f"{_literal(name)}: {identifier(name)}" for name in messages.ENERGIES)
+    energies = ", ".join(f"{literal(name)}: {identifier(name)}" for name in messages.ENERGIES)
     return [
         View(
             "inspections",
             columns.inspection(),
             files=lambda: [disk.inspections / span.name for span in live_spans(disk.inspections)],
-            select=f"*, {{{energies}}} AS energies",
+            # `decided_at::DATE` gives the same day through the calendar library, nine times slower.
+            select=f"*, {{{energies}}} AS energies, make_timestamp(epoch_us(decided_at))::DATE AS day",
         ),
         View("tokens", columns.SAMPLE, files=samples.files),
         View("models", columns.MODEL, records=lambda: list(_versions(models))),
@@ -54,17 +55,17 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
 def _parquet(types: Mapping[str, str], files: Sequence[Path]) -> str:
     # With the schema given, files are opened only as they are scanned, and a column that one lacks is NULL.
     schema = ", ".join(
-        f"{_literal(name)}: {{name: {_literal(name)}, type: {_literal(kind)}, default_value: NULL}}"
+        f"{literal(name)}: {{name: {literal(name)}, type: {literal(kind)}, default_value: NULL}}"
         for name, kind in types.items()
     )
-    paths = ",\n".join(_literal(glob.escape(str(path))) for path in files)
+    paths = ",\n".join(literal(glob.escape(str(path))) for path in files)
     return f"read_parquet([\n{paths}\n], hive_partitioning = false, schema = MAP {{{schema}}})"
 
 
@@ -72,7 +73,7 @@ def _inline(types: Mapping[str, str], records: Sequence[Mapping[str, Any]]) -> s
     if not records:
         return f"(SELECT * FROM {_nulls(types)} WHERE false)"
     rows = json.dumps([{name: record.get(name) for name in types} for record in records], default=str)
-    return f"(SELECT unnest(from_json({_literal(rows)}, {_literal(json.dumps([types]))}), max_depth := 2))"
+    return f"(SELECT unnest(from_json({literal(rows)}, {literal(json.dumps([types]))}), max_depth := 2))"
 
 
 def _nulls(types: Mapping[str, str]) -> str:
