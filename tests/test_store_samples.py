@@ -1,0 +1,71 @@
+import re
+from datetime import timedelta
+
+import pytest
+from test_store_support import START, rows, sample
+
+from normalworld.errors import StoreError
+from normalworld.store.store import Store
+
+
+def test_a_sample_comes_back_whole_and_shows_once_however_often_it_is_added(tmp_path):
+    store = Store(tmp_path)
+    store.samples.add([sample(1), sample(1), sample(2), sample(2, kind="flagged")], keep=5)
+    store.samples.add([sample(1)], keep=5)
+    assert store.samples.find("caps", sample(1).key) == sample(1)
+    assert store.samples.find("lids", sample(1).key) is None
+    assert rows(store, "SELECT image_id, kind, rows * columns * dim, tokens FROM tokens ORDER BY 1") == [
+        ("1", "sample", 24, sample(1).tokens),
+        ("2", "flagged", 24, sample(2).tokens),
+    ]
+
+
+def test_each_line_and_kind_keeps_its_latest_arrivals_whatever_the_clock_says(tmp_path):
+    writers = [Store(tmp_path, grace_seconds=0) for _ in range(2)]
+    samples = writers[0].samples
+    samples.add([sample(50, kind="flagged"), sample(60, line="lids")], keep=3)
+    for number in range(10):
+        writers[number % 2].samples.add([sample(number, decided_at=START - timedelta(days=number))], keep=3)
+    assert [each.image_id for each in samples.recent("caps", "sample", 9)] == ["9", "8", "7"]
+    assert [each.image_id for each in samples.recent("caps", "sample", 1)] == ["9"]
+    assert rows(writers[0], "SELECT list(image_id::INT ORDER BY image_id::INT) FROM tokens") == [
+        ([7, 8, 9, 50, 60],)
+    ]
+    assert len(list(tmp_path.rglob("*.parquet*"))) == 5 + 1
+    samples.add([sample(11)], keep=0)
+    assert list(samples.recent("caps", "sample", 9)) == []
+
+
+def test_expired_files_stay_for_queries_that_listed_them(tmp_path):
+    samples = Store(tmp_path).samples
+    samples.add([sample(1)], keep=1)
+    (listed,) = samples.files()
+    samples.add([sample(2)], keep=1)
+    samples.add([sample(3)], keep=1)
+    assert listed.exists()
+    assert samples.find("caps", sample(1).key) is None
+
+
+def test_a_slow_reader_skips_what_expires_meanwhile(tmp_path):
+    samples = Store(tmp_path, grace_seconds=0).samples
+    samples.add([sample(1), sample(2), sample(3)], keep=3)
+    reader = samples.recent("caps", "sample", 3)
+    assert next(reader) == sample(3)
+    samples.add([sample(4)], keep=3)
+    assert list(reader) == [sample(2)]
+
+
+def test_a_damaged_sample_is_named_and_spoils_no_other_view(tmp_path):
+    store = Store(tmp_path)
+    store.samples.add([sample(1)], keep=1)
+    (path,) = store.samples.files()
+    path.write_bytes(b"rubbish")
+    for read in lambda: store.samples.find("caps", sample(1).key), lambda: store.query("FROM tokens"):
+        with pytest.raises(StoreError, match=re.escape(f"{path} is damaged")):
+            read()
+    assert rows(store, "SELECT count(*) FROM inspections") == [(0,)]
+
+
+def test_a_key_cannot_be_a_path(tmp_path):
+    with pytest.raises(StoreError, match="not the key of an image"):
+        Store(tmp_path).samples.add([sample(1, key="../x")], keep=1)
