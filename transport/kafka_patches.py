@@ -1,0 +1,39 @@
+"""All that reaches into kafka-python's private parts, where it offers no other way."""
+
+from typing import Any
+
+from kafka import KafkaProducer
+from kafka.record.default_records import DefaultRecordBatch
+
+_read_record = DefaultRecordBatch._read_msg
+
+
+def install() -> None:
+    DefaultRecordBatch._read_msg = _read_record_with_any_header_names
+
+
+def abandon(producer: KafkaProducer) -> None:
+    """Close without delivering the rest. `close` alone raises while records are pending, and stays open."""
+    producer._sender.force_close()
+    producer._sender.join()
+    producer.close(timeout=0)
+
+
+def _read_record_with_any_header_names(batch: DefaultRecordBatch) -> Any:
+    """Brokers pass on header names that are not UTF-8, and the consumer never gets past one."""
+    try:
+        return _read_record(batch)
+    except UnicodeDecodeError:
+        batch._buffer = _LenientBytes(batch._buffer)
+        return _read_record(batch)
+
+
+class _LenientBytes(bytearray):
+    """Its slices decode with U+FFFD in place of bad bytes."""
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return _LenientBytes(item) if isinstance(index, slice) else item
+
+    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
+        return super().decode(encoding, errors)
