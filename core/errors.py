@@ -14,7 +14,11 @@ class PictureError(NormalworldError):
 
 
 class ModelError(NormalworldError):
-    """A model or its encoder cannot be fitted, found or loaded."""
+    """A model cannot be fitted or found, or refuses to run with this encoder or on this device."""
+
+
+class WeightsError(NormalworldError):
+    """The encoder's weights cannot be fetched or read. This is never a picture's verdict."""
 
 
 class StoreError(NormalworldError):

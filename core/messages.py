@@ -13,7 +13,7 @@ Verdict = Literal["accept", "reject", "error"]
 
 # Each name is a key of a decision's `energies` and a column of the `inspections` view.
 PAPER_ENERGIES = ("cls", "patch", "rel", "hist", "hyper", "hrel")
-ENERGIES = (*PAPER_ENERGIES, "exemplar", "memory", "composition")
+ENERGIES = (*PAPER_ENERGIES, "exemplar", "memory", "area", "inventory")
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
@@ -18,6 +18,18 @@ Positive = Annotated[int, Field(gt=0)]
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
+def _check_box(box: tuple[float, float, float, float]) -> tuple[float, float, float, float]:
+    left, top, right, bottom = box
+    if not (0 <= left < right <= 1 and 0 <= top < bottom <= 1):
+        raise ValueError("give left, top, right and bottom as fractions from 0 to 1, such as 0.1,0.2,0.9,0.8")
+    return box
+
+
+# Left, top, right and bottom, as fractions of the upright picture.
+Box = Annotated[tuple[float, float, float, float], AfterValidator(_check_box)]
+WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
+
+
 def check_line_name(line: str) -> str:
     if not line.isprintable() or line != line.strip() or not 0 < len(line.encode()) <= MAX_LINE_NAME_BYTES:
         raise SettingsError(
@@ -27,7 +39,7 @@ def check_line_name(line: str) -> str:
     return line
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -40,7 +52,7 @@ class _Section(BaseModel):
         return given
 
 
-class KafkaSettings(_Section):
+class KafkaSettings(Section):
     """Topics, and the security settings that pass through to kafka-python under the same names."""
 
     images_topic: TopicName = "normalworld.images"
@@ -62,12 +74,12 @@ class KafkaSettings(_Section):
     ssl_check_hostname: bool = True
 
 
-class LineSettings(_Section):
+class LineSettings(Section):
     # A decision made later than this after the image was sent is marked `late`.
     deadline_ms: Positive | None = None
 
 
-class Settings(_Section):
+class Settings(Section):
     store: Path = Path("normalworld-store")
     # `host:port`, or several with commas between. Without it, images pass through a queue in memory.
     broker: str | None = None
@@ -108,17 +120,22 @@ class _Sources(Settings, BaseSettings):
         return init_settings, env_settings, InitSettingsSource(settings_cls, tomllib.loads(text))
 
 
+def describe(error: ValidationError) -> str:
+    """What is wrong, without pydantic's quotation of the input, which may hold a password."""
+    return "; ".join(
+        ": ".join(
+            filter(None, [".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")])
+        )
+        for problem in error.errors()
+    )
+
+
 def load_settings(**flags: Any) -> Settings:
     """Merge flags, variables and the settings file. A flag of `None` was not given."""
     try:
         return _Sources(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
-        # pydantic's own text quotes the input, which may hold a password.
-        problems = (
-            f"{'.'.join(map(str, problem['loc'])) or 'settings'}: {problem['msg'].removeprefix('Value error, ')}"
-            for problem in error.errors()
-        )
-        raise SettingsError("; ".join(problems)) from None
+        raise SettingsError(describe(error)) from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, OSError) as error:
         raise SettingsError(f"{SETTINGS_FILE} cannot be read as TOML in UTF-8: {error}") from None
     except SourceError as error:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normalworld.errors import ModelError
+from normalworld.errors import WeightsError
 from normalworld.model.weights import Weights
 
 PATCH = 14
@@ -78,7 +78,7 @@ class Encoder(nn.Module):
                 for part in ("weight", "bias")
             )
         except KeyError as missing:
-            raise ModelError(
+            raise WeightsError(
                 f"the weights are no DINOv2 of {weights.depth} layers: {missing} is missing"
             ) from None
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
@@ -95,7 +95,7 @@ class Encoder(nn.Module):
         return torch.cat([self._class_token + self._positions[:1], grid[0].flatten(1).T]).to(self.scale)
 
     def forward(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        """Bytes (batch, height, width, 3) to the tokens (batch, 1 + patches, channels) after each of `layers`."""
+        """Bytes (batch, height, width, 3) to tokens (batch, 1 + patches, channel) after each layer asked."""
         batch, height, width, _ = pixels.shape
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
         patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(positions.dtype) / _PIXEL_CENTRE - 1

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from normalworld.errors import ModelError
+from normalworld.errors import WeightsError
 
 _FILES = ("config.json", "model.safetensors")
 
@@ -43,7 +43,7 @@ def load_weights(encoder: str, depth: int, folder: Path | None) -> Weights:
             names = file.keys()
             tensors = {name: file.get_tensor(name).float() for name in names if _layer_of(name) < depth}
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise ModelError(
+        raise WeightsError(
             f"cannot read the encoder in {config.parent} ({error}): "
             f"the folder must hold {' and '.join(_FILES)} of {encoder}"
         ) from error
@@ -62,7 +62,7 @@ def _from_hub(encoder: str, name: str) -> Path:
     try:
         return Path(cached if isinstance(cached, str) else hf_hub_download(encoder, name))
     except Exception as error:  # the hub's errors and those of its HTTP client share no base class
-        raise ModelError(
+        raise WeightsError(
             f"cannot download {encoder} ({error}). Without the model hub, put its {' and '.join(_FILES)} in "
             f"FOLDER/{encoder.rpartition('/')[2]} and set NORMALWORLD_WEIGHTS=FOLDER"
         ) from error

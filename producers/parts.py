@@ -13,11 +13,11 @@ Outline = NDArray[np.float64]  # (points, 2), about the part's centre, in pixels
 
 def _polygon(sides: int, radius: float) -> Outline:
     angles = np.arange(sides) * (2 * math.pi / sides)
-    return radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    return np.column_stack([radius * np.cos(angles), radius * np.sin(angles)])
 
 
 def _bar(length: float, width: float) -> Outline:
-    return np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) * np.array([length / 2, width / 2])
+    return np.array([(x * length / 2, y * width / 2) for x, y in ((-1, -1), (1, -1), (1, 1), (-1, 1))])
 
 
 def _screw(length: float) -> Outline:

@@ -1,13 +1,17 @@
 """A simulated packing line: trays with compartments and loose parts, with seeded defects and drift."""
 
 import io
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Literal, get_args
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from normalworld import messages
 from normalworld.errors import SettingsError
 from normalworld.producers import parts
 from normalworld.producers.parts import Kind, Part, shade
@@ -17,6 +21,7 @@ DEFECTS: tuple[Defect, ...] = get_args(Defect)
 Area = tuple[int, int, int, int]
 
 WIDTH, HEIGHT = 560, 420
+_DEFECT_SHARE = 0.25
 _ZOOM = 2  # painted this much larger, then reduced, for smooth edges
 _BELT, _TRAY, _FLOOR = (38, 40, 44), (150, 152, 158), (72, 76, 86)
 _STEEL = (190, 194, 200)
@@ -42,6 +47,21 @@ class PackingLine:
     compartments: bool = True
     # All loose parts are steel, so that only shape and length tell them apart.
     one_colour: bool = False
+
+    def images(self, line: str) -> Iterator[messages.Image]:
+        """Trays without end, under everyday drift. The tag `truth` is `good` or the defect."""
+        for number in itertools.count():
+            rng = np.random.default_rng([self.seed, number, 1])
+            defect = DEFECTS[rng.integers(len(DEFECTS))] if rng.random() < _DEFECT_SHARE else None
+            data = self.picture(number, defect, self.everyday_drift(number))
+            yield messages.Image(
+                line, f"tray-{number:04}", data, datetime.now(UTC), tags={"truth": defect or "good"}
+            )
+
+    def everyday_drift(self, number: int) -> Drift:
+        """Slow swings of light, focus and position, each with its own period."""
+        light, focus, position = (math.sin(number / period + self.seed % 100) for period in (7, 5, 11))
+        return Drift(1 + 0.06 * light, 0.15 * (1 + focus), 2 * position)
 
     def picture(self, number: int, defect: Defect | None = None, drift: Drift | None = None) -> bytes:
         """Tray `number` as a JPEG. The same arguments always give the same picture."""

@@ -38,7 +38,7 @@ class Sample:
     rows: int
     columns: int
     dim: int
-    # Little-endian float16.
+    # Little-endian float16: the class token, then the patches row by row.
     tokens: bytes
     # A small encoded picture.
     picture: bytes

@@ -1,0 +1,3 @@
+from normalworld.cli.main import main
+
+main()

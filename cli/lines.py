@@ -1,0 +1,154 @@
+"""Commands that work on a line in this process."""
+
+import getpass
+import json
+import shlex
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from normalworld.cli import options, reports
+from normalworld.cli.output import describe, print_decisions, progress_bars, say
+from normalworld.errors import ModelError
+
+
+def demo(
+    parts: Annotated[int, typer.Option(min=1, help="How many trays to inspect.")] = 100,
+    good: Annotated[int, typer.Option(min=1, help="How many good trays to learn from.")] = 100,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed gives other trays.")] = 0,
+    preset: options.Preset = "default",
+    store: Annotated[Path | None, typer.Option(help="Keep the demo's store here, to query it later.")] = None,
+    device: options.Device = None,
+) -> None:
+    """Run the whole system on a simulated packing line."""
+    from normalworld.api.demo import SUMMARY, Demo
+    from normalworld.recipe import Recipe
+
+    with Demo.open(options.settings(device=device), store, seed) as run:
+        say(f"Learning from {good} good trays, each with three packed and ten loose parts.")
+        with progress_bars() as progress:
+            fitted = run.commission(good, Recipe(preset=preset), progress)
+        say(
+            *reports.commissioned(fitted),
+            "",
+            f"Inspecting {parts} trays while light, focus and position drift.",
+        )
+        for decision in run.inspect(parts):
+            say(f"{describe(decision):90}  [{decision.tags['truth']}]")
+        tally = run.tally()
+        say(
+            "",
+            f"Caught {tally['caught']} of {tally['defects']} defects, "
+            f"and rejected {tally['false_rejects']} of {tally['good']} good trays.",
+            "",
+            SUMMARY,
+            "",
+        )
+        run.inspector.store.export(SUMMARY, "table", sys.stdout)
+
+
+def fit(
+    line: options.Line,
+    folder: Annotated[list[Path], typer.Argument(metavar="FOLDER", help="Pictures of good parts.")],
+    preset: options.Preset = "default",
+    false_reject_rate: options.FalseRejectRate = None,
+    resolution: options.Resolution = None,
+    roi: options.Roi = None,
+    ignore: options.Ignore = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Start a new baseline for an existing line.")
+    ] = False,
+    as_json: options.Json = False,
+    store: options.StoreFolder = None,
+    device: options.Device = None,
+) -> None:
+    """Commission a line from pictures of good parts."""
+    recipe = options.recipe(preset, false_reject_rate, resolution, roi, ignore)
+    settings = options.settings(store=store, device=device)
+    from normalworld.api.inspector import Inspector
+
+    with Inspector(settings) as inspector, progress_bars() as progress:
+        result = inspector.fit(line, folder, recipe, replace=replace, progress=progress)
+    if as_json:
+        card = result.card.model_dump(mode="json")
+        print(json.dumps({"line": line, "model_version": result.version, "live": result.live, **card}))
+    else:
+        say(*reports.commissioned(result))
+    if not result.live:
+        raise ModelError(
+            "this model is all but blind, so it has not gone live. Fit on more pictures, all of one product "
+            f"under steady light; or run it as it is with `normalworld approve {shlex.quote(line)} {result.version}`"
+        )
+
+
+def inspect(
+    line: options.Line,
+    paths: options.Pictures,
+    as_json: options.Json = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Score afresh and store nothing.")] = False,
+    tag: options.Tags = None,
+    store: options.StoreFolder = None,
+    device: options.Device = None,
+) -> None:
+    """Give each picture a verdict, and store it."""
+    settings, tags = options.settings(store=store, device=device), options.tags(tag)
+    from normalworld.api.inspector import Inspector
+    from normalworld.files import find_pictures
+
+    pictures = find_pictures(paths)
+    with Inspector(settings) as inspector, progress_bars() as progress:
+        advance = progress("Inspecting", len(pictures))
+        with closing(inspector.inspect(line, pictures, tags=tags, dry_run=dry_run)) as batches:
+            for batch in batches:
+                print_decisions(batch, as_json)
+                advance(len(batch))
+
+
+def explain(
+    line: options.Line,
+    picture: Annotated[
+        str, typer.Argument(metavar="PICTURE", help="A file, or the id of an inspected image.")
+    ],
+    out: Annotated[Path, typer.Option(help="Where to draw.")] = Path("explanation.png"),
+    store: options.StoreFolder = None,
+    device: options.Device = None,
+) -> None:
+    """Draw why a picture got its score, beside the nearest good example."""
+    settings = options.settings(store=store, device=device)
+    from normalworld.api.drawing import draw
+    from normalworld.api.explanation import explain
+    from normalworld.api.inspector import Inspector
+
+    with Inspector(settings) as inspector:
+        explanation = explain(inspector, line, picture)
+    draw(explanation, out)
+    say(explanation.summary, f"Nearest good example: {explanation.nearest_name}. Drawn in {out}.")
+
+
+def models(line: options.Line, as_json: options.Json = False, store: options.StoreFolder = None) -> None:
+    """List a line's model versions."""
+    from normalworld.store.store import Store
+    from normalworld.store.views import literal
+
+    with Store(options.settings(store=store).store) as opened:
+        if not opened.models.versions(line):
+            raise ModelError(f"there is no line {line!r}; the store has {opened.models.lines() or 'none'}")
+        query = f"FROM models WHERE line = {literal(line)} ORDER BY version"
+        opened.export(query, "json" if as_json else "table", sys.stdout)
+
+
+def approve(
+    line: options.Line,
+    version: Annotated[int, typer.Argument(metavar="VERSION", help="As `models` lists it.")],
+    reason: Annotated[str, typer.Option(help="Recorded, with your login name and the time.")] = "approved",
+    store: options.StoreFolder = None,
+) -> None:
+    """Make a model version live: one that was held, or an earlier one."""
+    from normalworld.store.store import Store
+
+    with Store(options.settings(store=store).store) as opened:
+        opened.models.activate(line, version, by=getpass.getuser(), reason=reason)
+    say(f"Line {line!r} runs version {version}.")

@@ -1,0 +1,49 @@
+"""The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from normalworld.cli import data, lines, stream
+from normalworld.cli.output import LogHandler, complain
+from normalworld.errors import NormalworldError
+
+app = typer.Typer(
+    help="Visual inspection that learns from good parts only. Start with `normalworld demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    lines.demo,
+    lines.fit,
+    lines.inspect,
+    lines.explain,
+    lines.models,
+    lines.approve,
+    stream.broker,
+    stream.produce,
+    stream.simulate,
+    stream.worker,
+    stream.decisions,
+    data.sql,
+    data.evaluate,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    log = logging.getLogger("normalworld")
+    log.setLevel(logging.INFO)
+    log.addHandler(LogHandler())
+    try:
+        app(prog_name="normalworld")
+    except NormalworldError as error:
+        complain(f"Error: {error}")
+        sys.exit(1)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not try to flush to it once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

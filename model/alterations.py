@@ -1,0 +1,77 @@
+"""Altered copies of good pictures: harmless ones to fit on, and artificial defects to test with."""
+
+import itertools
+import math
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normalworld.model.encoder import PATCH
+from normalworld.model.features import contrast, evenly
+
+Kind = Literal["pasted", "erased", "moved"]
+# A defect's diameter, as a share of the side of a square with the picture's area.
+GRADES = {"small": 0.04, "medium": 0.08, "large": 0.16}
+_REPEATS = 4
+
+
+def jittered(pixels: Tensor) -> Tensor:
+    """Each picture as a camera might take it again: a little shifted, turned, and lighter or darker."""
+    count, height, width, _ = pixels.shape
+    turn, right, down, light = torch.rand(4, count, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    turn, one = turn * math.radians(2), torch.ones(count)
+    # Up to half a patch each way: the grid runs from -1 to 1.
+    rows = [
+        one,
+        -turn * height / width,
+        right * PATCH / width,
+        turn * width / height,
+        one,
+        down * PATCH / height,
+    ]
+    grid = functional.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), [count, 3, height, width], False)
+    levels = pixels.cpu().permute(0, 3, 1, 2).float()
+    moved = functional.grid_sample(levels, grid, "bicubic", "border", align_corners=False).permute(0, 2, 3, 1)
+    return moved.mul(1 + 0.08 * light.view(-1, 1, 1, 1)).round().clamp(0, 255).byte().contiguous()
+
+
+class Challenge(NamedTuple):
+    pixels: Tensor
+    sources: Tensor  # the picture that each was made from
+    grades: list[str]
+
+
+def artificial_defects(pixels: Tensor) -> Challenge:
+    """Regions of each grade pasted from elsewhere, erased, or moved aside, where the pictures have detail."""
+    plan = list(itertools.product(range(_REPEATS), get_args(Kind), GRADES))
+    sources = evenly(len(pixels), len(plan)).repeat(len(plan))[: len(plan)]
+    generator = torch.Generator().manual_seed(0)
+    spoilt = [
+        _spoil(picture, kind, GRADES[grade], generator)
+        for picture, (_, kind, grade) in zip(pixels[sources].cpu(), plan, strict=True)
+    ]
+    return Challenge(torch.stack(spoilt), sources, [grade for *_, grade in plan])
+
+
+def _spoil(picture: Tensor, kind: Kind, size: float, generator: torch.Generator) -> Tensor:
+    height, width, _ = picture.shape
+    radius = size * math.sqrt(height * width) / 2
+    busy = contrast(picture[None]).flatten().square() + 1e-6
+    here, there = (
+        divmod(int(place), width) for place in torch.multinomial(busy, 2, True, generator=generator)
+    )
+    distance = torch.hypot(
+        torch.arange(height)[:, None] - float(here[0]), torch.arange(width) - float(here[1])
+    )
+    levels = picture.float()
+    if kind == "pasted":
+        other = levels.roll((here[0] - there[0], here[1] - there[1]), (0, 1))
+    elif kind == "erased":
+        other = levels[(radius <= distance) & (distance < radius + 3)].median(0).values
+    else:
+        angle = float(torch.rand(1, generator=generator)) * 2 * math.pi
+        other = levels.roll((round(radius * math.sin(angle)), round(radius * math.cos(angle))), (0, 1))
+    # A soft rim, so that the defect is found by what it holds and not by a seam.
+    return levels.lerp(other, ((radius - distance) / 3 + 0.5).clamp(0, 1)[..., None]).round().byte()

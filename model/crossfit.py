@@ -1,0 +1,63 @@
+"""Energies of good pictures under statistics that have seen neither them nor their near copies."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from normalworld.model.features import Features
+from normalworld.model.term import Term
+
+FOLDS = 5
+# Pictures are near copies if they are this much closer than a picture and its near neighbours usually are.
+_NEAR_COPY = 0.6
+# The neighbour that sets "usually" is this share of the pictures away: past the copies, within the variant.
+_REFERENCE_SHARE = 1 / 6
+_CPU_BATCH = 2
+
+
+def near_copies(good: Features) -> Tensor:
+    """A group number for each picture, by content alone, since file names need not follow time."""
+    if len(good) < 3:
+        return torch.arange(len(good))
+    from scipy.cluster.hierarchy import fcluster, linkage  # only `fit` waits for scipy
+
+    keys = good.keys(good.tokens[0].float().mean(0))
+    distances = torch.cdist(keys, keys).fill_diagonal_(0).double().cpu()
+    usual = distances.kthvalue(max(round(len(good) * _REFERENCE_SHARE), 2) + 1).values.median()
+    pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))].numpy()
+    clusters = fcluster(linkage(pairs, "average"), _NEAR_COPY * float(usual) + 1e-3, "distance")
+    return torch.from_numpy(clusters).long() - 1
+
+
+def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:
+    batches = list(features.batches(_CPU_BATCH if features.tokens.is_cpu else 32))
+    scored = [[term(batch) for batch in batches] for term in terms]
+    return {
+        name: torch.cat([part[name].energy for part in parts]).cpu() for parts in scored for name in parts[0]
+    }
+
+
+def cross_fit(
+    kinds: Sequence[type[Term]],
+    good: Features,
+    groups: Tensor,
+    scored: Features,
+    scored_groups: Tensor,
+    advance: Callable[[int], None],
+) -> dict[str, Tensor]:
+    """The energies of `scored`, each from statistics fitted on the folds of `good` that lack its group."""
+    energies: dict[str, Tensor] = {}
+    # Groups are numbered along the tree of likeness, so taking them in turn puts each variant in each fold.
+    for fold in (scored_groups % FOLDS).unique():
+        seen, unseen = groups % FOLDS != fold, scored_groups % FOLDS == fold
+        others = good[seen]
+        terms = [kind.fit(others, groups[seen]) for kind in kinds]
+        for name, energy in energies_of(terms, scored[unseen]).items():
+            energies.setdefault(name, torch.zeros(len(scored)))[unseen] = energy
+        advance(1)
+    return energies
+
+
+def select(energies: Mapping[str, Tensor], pictures: Tensor | slice) -> dict[str, Tensor]:
+    return {name: energy[pictures] for name, energy in energies.items()}

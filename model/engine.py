@@ -1,0 +1,102 @@
+"""The device, its precision, and the encoders that all lines share on it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from normalworld.errors import ModelError, SettingsError
+from normalworld.images import Framing
+from normalworld.model.encoder import PATCH, Encoder
+from normalworld.model.features import Features
+from normalworld.model.model import Backbone
+from normalworld.model.presets import Preset
+from normalworld.model.weights import load_weights
+from normalworld.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# On a CPU, larger batches fall out of the cache and only add latency.
+_BATCH_SIZES = {"cpu": 2, "cuda": 64}
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """An encoder, set up for one line's grid and layers."""
+
+    encoder: Encoder
+    positions: Tensor
+    layers: Sequence[int]
+
+    def __call__(self, pixels: Tensor) -> Features:
+        outputs = self.encoder(pixels, self.positions, self.layers)
+        patches = sum((output[:, 1:] for output in outputs[1:]), outputs[0][:, 1:]) / len(outputs)
+        return Features(pixels, patches, outputs[-1][:, 0].clone())
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self.device = _choose_device(settings.device)
+        precision = _choose_precision(self.device) if settings.precision == "auto" else settings.precision
+        self.dtype: torch.dtype = getattr(torch, precision)
+        self.batch_size = settings.batch_size or _BATCH_SIZES[self.device.type]
+        self.name = f"{self.device.type} {precision}"
+        self._weights = settings.weights
+        self._encoders: dict[tuple[str, int], Encoder] = {}
+        cuda = self.device.type == "cuda"
+        hardware = (
+            torch.cuda.get_device_name(self.device) if cuda else f"{torch.get_num_threads()} CPU threads"
+        )
+        log.info("Scoring on %s in %s", hardware, precision)
+
+    def backbone(self, preset: Preset) -> Backbone:
+        digest = self._encoder(preset.encoder, max(preset.layers)).digest
+        return Backbone(encoder=preset.encoder, layers=preset.layers, digest=digest)
+
+    def extractor(self, backbone: Backbone, framing: Framing) -> Extractor:
+        encoder = self._encoder(backbone.encoder, max(backbone.layers))
+        if encoder.digest != backbone.digest:
+            raise ModelError(
+                f"the model was fitted with {backbone.encoder} of hash {backbone.digest[:12]}, but the weights "
+                f"here have the hash {encoder.digest[:12]}: supply the same weights, or fit the line again"
+            )
+        return Extractor(
+            encoder, encoder.positions(framing.height // PATCH, framing.width // PATCH), backbone.layers
+        )
+
+    def encode(
+        self, extractor: Extractor, pixels: Tensor, advance: Callable[[int], None] | None = None
+    ) -> Features:
+        """The features of any number of pictures, on the device."""
+        pixels = pixels.to(self.device)
+        parts = []
+        for batch in pixels.split(self.batch_size):
+            parts.append(extractor(batch))
+            if advance:
+                advance(len(batch))
+        return Features.join(parts)
+
+    def _encoder(self, name: str, depth: int) -> Encoder:
+        if (name, depth) not in self._encoders:
+            self._encoders[name, depth] = Encoder(load_weights(name, depth, self._weights)).to(
+                self.device, self.dtype
+            )
+        return self._encoders[name, depth]
+
+
+def _choose_device(asked: str) -> torch.device:
+    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda", int(asked.partition(":")[2] or 0))
+    if device.index >= torch.cuda.device_count():
+        raise SettingsError(f"there is no device {asked}: torch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def _choose_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "float16"
+    # Without these instructions torch emulates bfloat16, which is slower than float32.
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"

@@ -1,0 +1,73 @@
+"""What the energies are computed from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normalworld.model.encoder import PATCH
+
+_KEY_GRID = (6, 6)
+
+
+@dataclass(frozen=True)
+class Features:
+    pixels: Tensor  # batch, height, width, RGB; bytes
+    tokens: Tensor  # batch, patch (row by row), channel
+    class_token: Tensor  # batch, channel
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.pixels.shape[1] // PATCH, self.pixels.shape[2] // PATCH
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, pictures: Tensor | slice) -> Self:
+        return type(self)(self.pixels[pictures], self.tokens[pictures], self.class_token[pictures])
+
+    def batches(self, size: int = 16) -> Iterator[Self]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def spread(self, most: int) -> Self:
+        return self[evenly(len(self), most)]
+
+    def keys(self, centre: Tensor) -> Tensor:
+        """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
+        cells = pooling(self.grid, _KEY_GRID, self.tokens.device)
+        return torch.cat([(cells @ part.float() - centre).flatten(1) for part in self.tokens.split(64)])
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            torch.cat([part.pixels for part in parts]),
+            torch.cat([part.tokens for part in parts]),
+            torch.cat([part.class_token for part in parts]),
+        )
+
+
+def evenly(count: int, most: int) -> Tensor:
+    """At most `most` of the numbers below `count`, evenly spaced."""
+    taken = min(count, most)
+    return torch.arange(taken) * count // taken
+
+
+@cache
+def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) -> Tensor:
+    """The matrix (cell, patch) that averages a grid of patches down to a coarser grid of cells."""
+    down, across = (
+        functional.adaptive_avg_pool1d(torch.eye(fine), coarse).T.contiguous()
+        for fine, coarse in zip(grid, to, strict=True)
+    )
+    return torch.kron(down, across).to(device)
+
+
+def contrast(pixels: Tensor) -> Tensor:
+    """How much each pixel's green differs from that to its right and below: (batch, height, width)."""
+    green = pixels[..., 1].float()
+    steps = (green[:, 1:, :-1] - green[:, :-1, :-1]).abs() + (green[:, :-1, 1:] - green[:, :-1, :-1]).abs()
+    return functional.pad(steps, (0, 1, 0, 1))

@@ -1,0 +1,112 @@
+"""From the features of good pictures to a calibrated model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normalworld.images import Framing
+from normalworld.model import calibration
+from normalworld.model.alterations import GRADES, artificial_defects, jittered
+from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, near_copies, select
+from normalworld.model.engine import Engine
+from normalworld.model.features import Features, evenly
+from normalworld.model.model import Card, Model, Outlier
+from normalworld.model.presets import PRESETS
+from normalworld.progress import Progress, silent
+from normalworld.recipe import Recipe
+
+# Fewer pictures than this are made up to it with jittered copies: a spread needs more than one or two.
+LEAST_PICTURES = 20
+_PROBES = 8
+# A picture this many standardised scores above the median is taken for a defect in the wrong folder.
+_OUTLIER = 6.0
+# If more than this share is that far out, that is how the product varies.
+_MOST_OUTLIERS = 0.08
+
+
+class Examples(NamedTuple):
+    """Good pictures, encoded."""
+
+    names: Sequence[str]
+    framing: Framing
+    features: Features
+
+
+class Fitted(NamedTuple):
+    model: Model
+    # The energies of each example under statistics that had not seen it.
+    held_out: dict[str, Tensor]
+
+
+def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress = silent) -> Fitted:
+    preset = PRESETS[recipe.preset]
+    backbone = engine.backbone(preset)
+    extractor = engine.extractor(backbone, examples.framing)
+    good, count = examples.features, len(examples.features)
+    advance = progress("Fitting and calibrating", FOLDS + 2)
+
+    groups = near_copies(good)
+    distinct = len(groups.unique())
+    kinds = [kind for kind in preset.terms if kind.applies(good, groups)]
+    challenge = artificial_defects(good.pixels)
+    defects = engine.encode(extractor, challenge.pixels)
+    # Each picture of `good` is this example, or a copy of it.
+    origins = torch.arange(max(count, LEAST_PICTURES) if distinct > 1 else count + LEAST_PICTURES) % count
+    if len(origins) > count:
+        good = Features.join([good, engine.encode(extractor, jittered(good.pixels[origins[count:]]))])
+    groups = groups[origins]
+    if distinct == 1:
+        # Nothing else can be held out, so the copies stand in for other parts.
+        groups[count:] = torch.arange(1, LEAST_PICTURES + 1)
+    advance(1)
+
+    scored_groups = torch.cat([groups, groups[challenge.sources]])
+    energies = cross_fit(kinds, good, groups, Features.join([good, defects]), scored_groups, advance)
+    held_out = select(energies, slice(len(good)))
+    first_scores = preset.fusion.fit(held_out, distinct)(held_out)[:count]
+    left_out = torch.zeros(count, dtype=torch.bool) if preset.as_published else _far_out(first_scores)
+    kept = ~left_out[origins]
+
+    fusion = preset.fusion.fit(select(held_out, kept), distinct)
+    scores, defect_scores = fusion(energies).split([len(good), len(defects)])
+    calibrating = kept & ((torch.arange(len(good)) < count) | (distinct == 1))
+    # One score for each group, since near copies say no more about the tail than one of them does.
+    by_group = dict(zip(groups[calibrating].tolist(), scores[calibrating].tolist(), strict=True))
+    rate = recipe.false_reject_rate or preset.false_reject_rate
+    calibrate = calibration.percentile if preset.as_published else calibration.tail_estimate
+    threshold, rate_at_most = calibrate(torch.tensor(list(by_group.values())).double().numpy(), rate)
+
+    rest = good[kept]
+    terms = tuple(kind.fit(rest, groups[kept]) for kind in kinds)
+    probes = jittered(rest.pixels[evenly(len(rest), _PROBES)])
+    caught = [
+        grade for grade, score in zip(challenge.grades, defect_scores, strict=True) if score > threshold
+    ]
+    card = Card(
+        preset=recipe.preset,
+        backbone=backbone,
+        framing=examples.framing,
+        fusion=fusion,
+        threshold=threshold,
+        false_reject_rate=rate,
+        false_reject_rate_at_most=rate_at_most if distinct > 1 else 1.0,
+        pictures=count,
+        distinct_pictures=distinct,
+        outliers=tuple(
+            Outlier(picture=examples.names[index], score=float(scores[index]), left_out=bool(left_out[index]))
+            for index in scores[:count].argsort(descending=True).tolist()
+            if left_out[index] or (scores[index] > threshold and not preset.as_published)
+        ),
+        artificial_defects={grade: (caught.count(grade), challenge.grades.count(grade)) for grade in GRADES},
+        fitted_on=engine.name,
+        probe_scores=tuple(fusion(energies_of(terms, engine.encode(extractor, probes))).tolist()),
+    )
+    advance(FOLDS + 2)
+    return Fitted(Model(card, terms, probes), select(held_out, slice(count)))
+
+
+def _far_out(scores: Tensor) -> Tensor:
+    far = scores > scores.median() + _OUTLIER
+    return far & (far.sum() <= _MOST_OUTLIERS * len(scores))

@@ -1,0 +1,94 @@
+"""Telling loose parts from what stays in place, and from each other."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Added to all levels, so that ratios of dark pixels stay calm.
+_PEDESTAL = 8.0
+# How far, in halved pixels, the fixed scene may move without showing as a part.
+_SLACK = 2
+_LIGHT_STRIDE = 4
+# A pixel whose light is off by more than this share pulls no harder on the estimate: it is on a part.
+_LIGHT_CLIP = 0.05
+_LABELLING_ROUNDS = 6
+
+
+def halved(pixels: Tensor) -> Tensor:
+    """Bytes (batch, height, width, RGB) to levels (batch, RGB, height / 2, width / 2)."""
+    levels = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    levels = levels[:, :, ::2] + levels[:, :, 1::2]
+    return (levels[..., ::2] + levels[..., 1::2]) / 4 + _PEDESTAL
+
+
+def dilate(field: Tensor, reach: int) -> Tensor:
+    """The greatest value within `reach` pixels, of a field that is never negative."""
+    for _ in range(reach):
+        padded = functional.pad(field, (1, 1, 1, 1))
+        field = padded[..., :-2].maximum(padded[..., 1:-1]).maximum(padded[..., 2:])
+        field = field[..., :-2, :].maximum(field[..., 1:-1, :]).maximum(field[..., 2:, :])
+    return field
+
+
+def fit_scene(levels: Tensor) -> Tensor:
+    """The scene without its loose parts, and its darkest and lightest within the slack: (3, RGB, y, x)."""
+    scene = (levels / levels.mean((1, 2, 3), keepdim=True)).median(0).values
+    peak = scene.max()
+    return torch.stack([scene, peak - dilate(peak - scene, _SLACK), dilate(scene, _SLACK)])
+
+
+def relight(levels: Tensor, scene: Tensor) -> Tensor:
+    """Take out each picture's own light, as a gain that slopes across and down."""
+    y, x = (torch.linspace(-1, 1, size, device=levels.device) for size in levels.shape[2:])
+    planes = torch.stack(torch.broadcast_tensors(y.new_ones(1), 3**0.5 * y[:, None], 3**0.5 * x))
+    some = (..., slice(None, None, _LIGHT_STRIDE), slice(None, None, _LIGHT_STRIDE))
+    gains = (levels[some].sum(1) / scene[0][some].sum(0)).log().flatten(1)
+    basis = planes[some].flatten(1)  # nearly orthonormal, so each projection is a step of least squares
+    light = functional.pad(gains.sort(1).values[:, gains.shape[1] // 2, None], (0, 2))
+    for _ in range(5):
+        light = light + (gains - light @ basis).clamp(-_LIGHT_CLIP, _LIGHT_CLIP) @ basis.T / basis.shape[1]
+    return levels * (-light @ planes.flatten(1)).exp().view(len(levels), 1, *levels.shape[2:])
+
+
+def departure(relit: Tensor, scene: Tensor) -> Tensor:
+    """How far each pixel's colour lies outside the scene's: (batch, y, x)."""
+    return (relit - relit.clamp(scene[1], scene[2])).square().sum(1).sqrt()
+
+
+def fit_level(departures: Tensor) -> Tensor:
+    """The departure midway between that of the scene and that of the parts, by two-means."""
+    values = departures.flatten()[::7]
+    level = values.mean()
+    for _ in range(20):
+        on_part = values > level
+        level = (values[on_part].mean().nan_to_num(1.0) + values[~on_part].mean()) / 2
+    return level
+
+
+def coverage(departures: Tensor, level: Tensor) -> Tensor:
+    """How much of each pixel is on a part. Edges lie at half the part's own contrast, whatever that is."""
+    return (4 * departures / dilate(departures, 2).maximum(1.2 * level) - 1.5).clamp(0, 1)
+
+
+def label_parts(cover: Tensor) -> Tensor:
+    """For each pixel (batch, y x), a number that it shares with those of its part; 0 away from all parts.
+
+    Each part is a tree of pixels. A round hangs each tree on the highest root that it touches, then
+    shortens the paths, so a fixed few rounds join parts far larger than those worth counting.
+    """
+    batch, height, width = cover.shape
+    solid = cover > 0.75
+    numbers = torch.arange(height * width + 1, device=cover.device)
+    parent = numbers * functional.pad(solid.flatten(1), (1, 0))
+
+    def around(parent: Tensor) -> Tensor:
+        return dilate(parent[:, 1:].view(batch, height, width).int(), 1)
+
+    for _ in range(_LABELLING_ROUNDS):
+        highest = functional.pad((around(parent) * solid).flatten(1), (1, 0)).long()
+        # Pixels off the parts write to themselves: were all to write to place 0, a GPU would queue them.
+        roots = torch.where(parent > 0, parent, numbers)
+        parent = highest.scatter_reduce(1, roots, highest, "amax")
+        for _ in range(2):
+            parent = parent.gather(1, parent)
+    return around(parent).flatten(1).long()

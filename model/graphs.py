@@ -1,0 +1,57 @@
+"""Running a function of a batch of pictures as CUDA graphs, fed from pinned memory."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normalworld.images import Pixels
+
+
+@cache
+def _shared(device: torch.device) -> tuple[Any, torch.cuda.Stream]:
+    """Graphs replay one at a time, so those of all lines can share their working memory."""
+    with torch.cuda.device(device):
+        return torch.cuda.MemPool(), torch.cuda.Stream()
+
+
+class Graphed:
+    """One graph for each power of two up to the batch size. A batch is padded to the next one."""
+
+    def __init__(
+        self,
+        forward: Callable[[Tensor], tuple[Tensor, ...]],
+        shape: tuple[int, ...],
+        most: int,
+        device: torch.device,
+    ) -> None:
+        self._staged = torch.zeros(most, *shape, dtype=torch.uint8).pin_memory()
+        self.pixels = self._staged.to(device)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        pool, stream = _shared(device)
+        sizes = {most} | {2**power for power in range(most.bit_length())}
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream), torch.no_grad():
+            # The largest goes first, and the others fit into the memory that it leaves.
+            for size in sorted(sizes, reverse=True):
+                forward(self.pixels[:size])  # libraries choose kernels and allocate on their first call
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool.id, stream, capture_error_mode="thread_local"):
+                    self._graphs[size] = graph, forward(self.pixels[:size])
+        stream.synchronize()
+
+    def __call__(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
+        """The outputs, which the next replay of any graph overwrites. Read one before the next call."""
+        count = len(pictures)
+        np.stack(pictures, out=self._staged.numpy()[:count])
+        self.pixels[:count].copy_(self._staged[:count], non_blocking=True)
+        return self.replay(count)
+
+    def replay(self, count: int) -> tuple[Tensor, ...]:
+        """The outputs for the first `count` of `pixels`."""
+        graph, outputs = self._graphs[min(size for size in self._graphs if size >= count)]
+        graph.replay()
+        return tuple(output[:count] for output in outputs)

@@ -1,0 +1,225 @@
+"""Two energies for parts that lie anywhere, which no statistic of places can count.
+
+`area` measures all loose parts together, by colour and thickness, and holds when they touch. `inventory`
+makes each part a hyperedge of its own, measures it, and compares the sorted measures with the usual ones.
+It tells a short screw from a long one, and stands aside when two parts have run together.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normalworld.model import foreground
+from normalworld.model.encoder import PATCH
+from normalworld.model.features import Features, evenly
+from normalworld.model.term import Evidence, Term
+
+MAX_PARTS = 96
+_SCENE_PICTURES = 32
+_FITTED_PICTURES = 128
+_COLOURS = 4
+_LOOKS = 2
+_BLUR_LEVELS = 3
+# Parts are loose if what differs from the fixed scene is this large and this steady in good pictures.
+_LEAST_AREA = 0.002
+_MOST_AREA_SPREAD = 0.08
+# In halved pixels.
+_LEAST_PART = 6.0
+# A sorted area this many spreads above its usual value, among too few parts, is two parts together.
+_MERGED = 4.0
+_MAD_TO_DEVIATION = 1.4826
+
+
+class _Segments(NamedTuple):
+    relit: Tensor  # batch, RGB, y, x
+    cover: Tensor  # batch, y, x
+
+
+def _segment(pixels: Tensor, scene: Tensor, level: Tensor) -> _Segments:
+    relit = foreground.relight(foreground.halved(pixels), scene)
+    return _Segments(relit, foreground.coverage(foreground.departure(relit, scene), level))
+
+
+def _fit_segments(good: Features) -> tuple[Tensor, Tensor, _Segments]:
+    levels = foreground.halved(good.pixels[evenly(len(good), _SCENE_PICTURES)])
+    scene = foreground.fit_scene(levels)
+    relit = foreground.relight(levels, scene)
+    departures = foreground.departure(relit, scene)
+    level = foreground.fit_level(departures)
+    return scene, level, _Segments(relit, foreground.coverage(departures, level))
+
+
+def _spread(values: Tensor) -> Tensor:
+    return _MAD_TO_DEVIATION * (values - values.quantile(0.5, dim=0)).abs().quantile(0.5, dim=0)
+
+
+def _fit_palette(segments: _Segments) -> Tensor:
+    """The colours of the parts by k-means, as a linear map (colour, RGB + 1) to the logits of each."""
+    colours = segments.relit.permute(0, 2, 3, 1)[segments.cover >= segments.cover.max() * 0.9]
+    colours = colours[evenly(len(colours), 20_000)]
+    axis = torch.linalg.eigh(colours.T.cov(correction=0))[1][:, -1]
+    centres = torch.stack(
+        [part.mean(0) for part in colours[(colours @ axis).argsort()].tensor_split(_COLOURS)]
+    )
+    for _ in range(8):
+        members = functional.one_hot(torch.cdist(colours, centres).argmin(1), _COLOURS).float()
+        centres = (members.T @ colours + centres) / (members.sum(0)[:, None] + 1)
+    softness = colours.var(0, correction=0).sum() / 2 + 1e-6
+    return torch.cat([2 * centres, -centres.square().sum(1, keepdim=True)], dim=1) / softness
+
+
+def _blur_and_halve(fields: Tensor) -> Tensor:
+    fields = functional.pad(fields, (2, 2, 2, 2))
+    for _ in range(2):
+        taps = fields.unfold(2, 5, 2)
+        fields = (
+            (taps[..., 0] + taps[..., 4] + 4 * (taps[..., 1] + taps[..., 3]) + 6 * taps[..., 2]) / 16
+        ).mT
+    return fields
+
+
+def _totals(segments: _Segments, palette: Tensor) -> Tensor:
+    """The area of the parts and of each colour, and how much of it each coarser blur takes away."""
+    logits = palette[:, :3] @ segments.relit.flatten(2) + palette[:, 3:]
+    colours = logits.softmax(1).unflatten(2, segments.cover.shape[1:])
+    fields = functional.pad(colours, (0, 0, 0, 0, 1, 0), value=1.0) * segments.cover[:, None]
+    sums = [fields.sum((2, 3)), fields.square().sum((2, 3))]
+    for level in range(1, _BLUR_LEVELS + 1):
+        fields = _blur_and_halve(fields)
+        sums.append(fields.square().sum((2, 3)) * 4**level)
+    return torch.cat([sums[0], -torch.stack(sums, dim=1).diff(dim=1).flatten(1)], dim=1)
+
+
+def _measure_parts(segments: _Segments, looks: Tensor, slots: int, least: Tensor) -> Tensor:
+    """Measures (batch, part, measure) of the largest parts, area first. All are 0 where there is no part.
+
+    `looks` (batch, look, row, column) are tokens along a few axes. A part's mean is its hyperedge token.
+    """
+    relit, cover = segments
+    _, height, width = cover.shape
+    labels = foreground.label_parts(cover)
+    weight = cover.flatten(1) * (labels > 0)
+    # As in the labelling, pixels off the parts add their nothing to places of their own.
+    places = torch.where(labels > 0, labels - 1, torch.arange(height * width, device=cover.device))
+    area, roots = torch.zeros_like(weight).scatter_add(1, places, weight).topk(slots)
+
+    def means(fields: Tensor) -> Tensor:
+        sums = torch.zeros_like(fields).scatter_add(
+            2, places[:, None].expand_as(fields), fields * weight[:, None]
+        )
+        return sums.gather(2, roots[:, None].expand(-1, fields.shape[1], -1)) / area[:, None].clamp(min=1e-3)
+
+    # Moments are about each part's root, which keeps their sums small enough for float32.
+    here = torch.arange(height * width, device=cover.device)
+    y, x = (here // width - places // width).float(), (here % width - places % width).float()
+    looks = functional.interpolate(looks, (height, width), mode="bilinear")
+    fields = torch.cat(
+        [torch.stack([y, x, y * y, x * x, x * y], dim=1), relit.flatten(2), looks.flatten(2)], dim=1
+    )
+    moments, colour, look = means(fields).split([5, 3, looks.shape[1]], dim=1)
+    mean_y, mean_x, yy, xx, xy = moments.unbind(1)
+    yy, xx, xy = yy - mean_y.square(), xx - mean_x.square(), xy - mean_x * mean_y
+    inertia = (xx + yy).clamp(min=0)
+    elongation = ((xx - yy).square() + 4 * xy.square()).sqrt()
+    shape = [
+        area,
+        (inertia + elongation).sqrt(),
+        (inertia - elongation).clamp(min=0).sqrt(),
+        inertia / area.clamp(min=1),
+    ]
+    brightness = colour.sum(1, keepdim=True).clamp(min=1e-3)
+    measures = torch.cat([torch.stack(shape, dim=1), colour[:, ::2] / brightness, brightness, look], dim=1)
+    return (measures * (area >= least)[:, None]).mT
+
+
+@dataclass(frozen=True)
+class LooseParts(Term):
+    scene: Tensor
+    level: Tensor
+    least: Tensor  # half the smallest usual part: anything less is a speck, or the rim of something fixed
+    palette: Tensor
+    look_centre: Tensor  # channel
+    look_axes: Tensor  # channel, look
+    totals_mean: Tensor
+    totals_whitening: Tensor
+    usual: Tensor  # rank, measure
+    usual_spread: Tensor
+
+    @classmethod
+    def applies(cls, good: Features, groups: Tensor) -> bool:
+        areas = _fit_segments(good)[2].cover.mean((1, 2))
+        area = areas.median()
+        return len(groups.unique()) >= 4 and bool(
+            area > _LEAST_AREA and _spread(areas) < _MOST_AREA_SPREAD * area
+        )
+
+    @classmethod
+    def fit(cls, good: Features, groups: Tensor) -> Self:
+        scene, level, segments = _fit_segments(good)
+        on_parts = _by_patch(segments.cover)
+        tokens = good.tokens[evenly(len(good), _SCENE_PICTURES)][on_parts >= on_parts.max() / 4].float()
+        variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
+        speck = level.new_tensor(_LEAST_PART)
+        areas = _measure_parts(segments, segments.relit[:, :1], MAX_PARTS, speck)[..., 0].quantile(
+            0.25, dim=0
+        )
+        parts = max(int((areas > 0).sum()), 1)
+        unfitted = torch.empty(0)
+        measuring = cls(
+            scene=scene,
+            level=level,
+            least=speck.maximum(areas[parts - 1] / 2),
+            palette=_fit_palette(segments),
+            look_centre=tokens.mean(0),
+            look_axes=axes[:, -_LOOKS:] / (variances[-_LOOKS:] + 1e-6).sqrt(),
+            totals_mean=unfitted,
+            totals_whitening=unfitted,
+            usual=torch.empty(min(parts + 4, MAX_PARTS)),
+            usual_spread=unfitted,
+        )
+        measured = [measuring._measure(batch)[1:] for batch in good.spread(_FITTED_PICTURES).batches(8)]
+        totals, ranked = (torch.cat(part) for part in zip(*measured, strict=True))
+        usual, spread = ranked.quantile(0.5, dim=0), _spread(ranked)
+        # Few pictures make some spreads small by chance, and those of empty ranks are 0.
+        filled = max(int((usual[:, 0] > 0).sum()), 1)
+        relative = (spread / (usual + 1e-6))[:filled].quantile(0.5, dim=0).clamp(min=0.005)
+        spread = spread.maximum(0.7 * relative * usual.maximum(usual[filled - 1])) + 1e-6
+        mean, whitening = _fit_gaussian(totals)
+        return replace(
+            measuring, totals_mean=mean, totals_whitening=whitening, usual=usual, usual_spread=spread
+        )
+
+    def __call__(self, features: Features) -> dict[str, Evidence]:
+        cover, totals, ranked = self._measure(features)
+        area = ((totals - self.totals_mean) @ self.totals_whitening).square().mean(1)
+        scores = (ranked - self.usual) / self.usual_spread
+        too_few = (ranked[..., 0] > 0).sum(1) < (self.usual[:, 0] > 0).sum()
+        merged = too_few & (scores[..., 0].amax(1) > _MERGED)
+        inventory = scores.square().flatten(1).topk(3).values.mean(1) * ~merged
+        heat = _by_patch(cover)
+        return {"area": Evidence(area, heat), "inventory": Evidence(inventory, heat)}
+
+    def _measure(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+        segments = _segment(features.pixels, self.scene, self.level)
+        # The sigmoid keeps looks positive, so that they sort ahead of the empty ranks.
+        looks = ((features.tokens.float() - self.look_centre) @ self.look_axes).sigmoid()
+        parts = _measure_parts(segments, looks.mT.unflatten(2, features.grid), len(self.usual), self.least)
+        return segments.cover, _totals(segments, self.palette), parts.sort(dim=1, descending=True).values
+
+
+def _by_patch(cover: Tensor) -> Tensor:
+    return functional.avg_pool2d(cover[:, None], PATCH // 2).flatten(1)
+
+
+def _fit_gaussian(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and whitening of all but the oddest twentieth, shrunk the more the fewer rows there are."""
+    oddness = ((rows - rows.quantile(0.5, dim=0)) / (_spread(rows) + 1e-3)).square().mean(1)
+    rows = rows[oddness.argsort()[: len(rows) - len(rows) // 20]].double()
+    deviation = rows.std(0, correction=0)
+    deviation = deviation + deviation.mean() / 100 + 1e-3
+    variances, axes = torch.linalg.eigh((rows / deviation).T.cov(correction=0))
+    whitening = axes / (variances.clamp(min=0) + 40 / len(rows) ** 2).sqrt() / deviation[:, None]
+    return rows.mean(0).float(), whitening.float()

@@ -1,0 +1,105 @@
+"""The paper's six energies: each is the mean squared z-score of a state of the picture (equations 7 to 12)."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normalworld.model.features import Features, pooling
+from normalworld.model.hypergraph import incidence
+from normalworld.model.term import Evidence, Term
+
+EPSILON = 1e-6
+# Outer bins are empty in all good pictures, and one stray pair in them must not swamp the score.
+HISTOGRAM_EPSILON = 1e-3
+BINS = 32
+# Pairs grow with the square of the patches, so a grid of more patches than the paper's is averaged down.
+_PAPER_PATCHES = 256
+_COARSE_PATCHES = 144
+
+
+def _pair_cosines(vectors: Tensor) -> Tensor:
+    """The cosine of each pair (u, v) with u < v."""
+    unit, count = functional.normalize(vectors, dim=-1), vectors.shape[1]
+    first, second = torch.triu_indices(count, count, 1, device=vectors.device)
+    return (unit @ unit.mT).flatten(1).index_select(1, first * count + second)
+
+
+def _histogram(cosines: Tensor) -> Tensor:
+    """The share of the pairs in each of `BINS` equal bins from -1 to 1."""
+    bins = ((cosines + 1) * (BINS / 2)).long().clamp(0, BINS - 1)
+    counts = cosines.new_zeros(len(cosines), BINS).scatter_add(1, bins, torch.ones_like(cosines))
+    return counts / cosines.shape[1]
+
+
+def _states(features: Features, coarsen: Tensor, hyperedges: Tensor) -> dict[str, Tensor]:
+    tokens = features.tokens
+    if len(coarsen) < tokens.shape[1]:
+        tokens = coarsen.to(tokens.dtype) @ tokens
+    tokens = tokens.float()
+    relations = _pair_cosines(tokens)  # equation 4
+    pooled = hyperedges @ tokens  # equation 3
+    return {
+        "cls": features.class_token.float(),  # equation 7
+        "patch": tokens,  # equation 8
+        "rel": relations,  # equation 9
+        "hist": _histogram(relations),  # equation 10
+        "hyper": pooled,  # equation 11
+        "hrel": _pair_cosines(pooled),  # equations 5 and 12
+    }
+
+
+@dataclass(frozen=True)
+class PaperEnergies(Term):
+    coarsen: Tensor  # cell, patch
+    hyperedges: Tensor  # hyperedge, cell; each row adds up to 1
+    # All six states, end to end.
+    mean: Tensor
+    spread: Tensor  # the standard deviation plus epsilon
+
+    @classmethod
+    def fit(cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None) -> Self:
+        """`hypergraph` (hyperedge, cell) takes the place of the fixed one, for the paper's control."""
+        rows, columns = grid = good.grid
+        if rows * columns > _PAPER_PATCHES:
+            shrink = (_COARSE_PATCHES / (rows * columns)) ** 0.5
+            grid = max(round(rows * shrink), 4), max(round(columns * shrink), 4)
+        coarsen = pooling(good.grid, grid, good.tokens.device)
+        members = (incidence(grid) if hypergraph is None else hypergraph).to(coarsen)
+        hyperedges = members / members.sum(1, keepdim=True)
+
+        # Sums are taken about the first picture, so that small variances survive float32.
+        origin = _states(good[:1], coarsen, hyperedges)
+        total = {name: torch.zeros_like(state[0]) for name, state in origin.items()}
+        squares = {name: torch.zeros_like(state[0]) for name, state in origin.items()}
+        for batch in good.batches():
+            for name, state in _states(batch, coarsen, hyperedges).items():
+                offset = state - origin[name]
+                total[name] += offset.sum(0)
+                squares[name] += offset.square().sum(0)
+        means, spreads = [], []
+        for name in origin:
+            offset = total[name] / len(good)
+            deviation = (squares[name] / len(good) - offset.square()).clamp(min=0).sqrt()
+            means.append((origin[name][0] + offset).flatten())
+            spreads.append(deviation.flatten() + (HISTOGRAM_EPSILON if name == "hist" else EPSILON))
+        return cls(coarsen, hyperedges, torch.cat(means), torch.cat(spreads))
+
+    def squared_scores(self, features: Features) -> dict[str, Tensor]:
+        """The squared z-score of each element of each state."""
+        states = _states(features, self.coarsen, self.hyperedges)
+        sizes = [state[0].numel() for state in states.values()]
+        return {
+            name: ((state - mean.view_as(state[0])) / spread.view_as(state[0])).square()
+            for (name, state), mean, spread in zip(
+                states.items(), self.mean.split(sizes), self.spread.split(sizes), strict=True
+            )
+        }
+
+    def __call__(self, features: Features) -> dict[str, Evidence]:
+        scores = self.squared_scores(features)
+        # Only the patch energy has a place in the picture, so it gives the heat of all six.
+        heat = scores["patch"].mean(2) @ (self.coarsen / self.coarsen.sum(0))
+        return {name: Evidence(score.flatten(1).mean(1), heat) for name, score in scores.items()}

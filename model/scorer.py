@@ -1,0 +1,140 @@
+"""A model at work on a device: pixels in, scores and their reasons out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normalworld.errors import ModelError
+from normalworld.images import Pixels
+from normalworld.messages import ENERGIES, Region
+from normalworld.model.encoder import PATCH
+from normalworld.model.engine import Engine
+from normalworld.model.features import Features, contrast
+from normalworld.model.graphs import Graphed
+from normalworld.model.hypergraph import HYPEREDGES, incidence
+from normalworld.model.model import Model
+
+REGIONS = 3
+# How far another device may move the probes' scores on average. Scores are standardised: near a threshold
+# for 1%, this shift changes the false-reject rate by about a third of itself.
+_PROBE_TOLERANCE = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What the model makes of one picture. Unless `finite`, none of it means anything."""
+
+    finite: bool
+    score: float
+    energies: dict[str, float]
+    branch: str
+    regions: tuple[Region, ...]
+    brightness: float
+    sharpness: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    findings: list[Finding]
+    # On the device, and overwritten by the next batch that any scorer of the engine takes.
+    features: Features
+    heat: Tensor  # batch, patch: of each picture's leading branch
+
+
+class Scorer:
+    def __init__(self, engine: Engine, model: Model) -> None:
+        self.card = card = model.card
+        self._extractor = engine.extractor(card.backbone, card.framing)
+        self._terms = [
+            type(term)(**{name: tensor.to(engine.device) for name, tensor in term.tensors().items()})
+            for term in model.terms
+        ]
+        self._members = incidence((card.framing.height // PATCH, card.framing.width // PATCH)).to(
+            engine.device
+        )
+        self._boxes = [
+            tuple(round(side, 4) for side in card.framing.in_picture(edge.box)) for edge in HYPEREDGES
+        ]
+        self._branches = list(card.fusion.branches)
+        self._energies: list[str] = []
+        self.batch_size = engine.batch_size
+        shape = (card.framing.height, card.framing.width, 3)
+        cuda = engine.device.type == "cuda"
+        self._run = (
+            Graphed(self._forward, shape, self.batch_size, engine.device) if cuda else self._run_plainly
+        )
+        if engine.name != card.fitted_on:
+            self._check_agreement(model.probes, engine.name)
+
+    def __call__(self, pictures: Sequence[Pixels]) -> Scored:
+        """Score at most `batch_size` pictures."""
+        table, heat, *features = self._run(pictures)
+        return Scored([self._finding(row) for row in table.tolist()], Features(*features), heat)
+
+    def rescore(self, features: Features) -> Scored:
+        """Score stored features, with no pass of the encoder."""
+        table, heat = self._judge(features)
+        return Scored([self._finding(row) for row in table.tolist()], features, heat)
+
+    def findings(self, pictures: Sequence[Pixels]) -> list[Finding]:
+        starts = range(0, len(pictures), self.batch_size)
+        return [
+            finding
+            for start in starts
+            for finding in self(pictures[start : start + self.batch_size]).findings
+        ]
+
+    def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
+        with torch.inference_mode():
+            return self._forward(torch.from_numpy(np.stack(pictures)))
+
+    def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        features = self._extractor(pixels)
+        return *self._judge(features), features.pixels, features.tokens, features.class_token
+
+    def _judge(self, features: Features) -> tuple[Tensor, Tensor]:
+        """A row of numbers for each picture, so that a batch leaves the device in one copy; and its heat."""
+        evidence = {name: found for term in self._terms for name, found in term(features).items()}
+        self._energies = [name for name in ENERGIES if name in evidence]
+        standardised = self.card.fusion.standardise({name: found.energy for name, found in evidence.items()})
+        leading = standardised.argmax(1)
+        heats = torch.stack([evidence[name].heat for name in self._branches], dim=1)
+        heat = heats.take_along_dim(leading[:, None, None], dim=1)[:, 0]
+
+        # Squaring the excess over the mean lets a small defect stand out from the noise of many patches.
+        excess = (heat - heat.mean(1, keepdim=True)).clamp(min=0).square()
+        shares = excess @ self._members.T / (excess.sum(1, keepdim=True) + 1e-12)
+        # Over the root of its size, a cell wins if it holds the defect, and a band if the defect fills it.
+        responsible = (shares / self._members.sum(1).sqrt()).topk(REGIONS).indices
+
+        brightness = features.pixels[:, ::2, ::2].float().mean((1, 2, 3)) / 255
+        sharpness = contrast(features.pixels).mean((1, 2)) / 255
+        columns = [self.card.fusion.combine(standardised), leading.float(), brightness, sharpness]
+        columns += [evidence[name].energy for name in self._energies]
+        return torch.cat(
+            [responsible.float(), shares.gather(1, responsible), torch.stack(columns, 1)], 1
+        ), heat
+
+    def _finding(self, row: list[float]) -> Finding:
+        score, leading, brightness, sharpness, *energies = row[2 * REGIONS :]
+        finite = math.isfinite(sum(row))
+        regions = tuple(
+            Region(name=HYPEREDGES[int(edge)].name, box=self._boxes[int(edge)], share=round(share, 3))
+            for edge, share in zip(row[:REGIONS], row[REGIONS : 2 * REGIONS], strict=True)
+            if finite
+        )
+        named = dict(zip(self._energies, energies, strict=True))
+        return Finding(finite, score, named, self._branches[int(leading)], regions, brightness, sharpness)
+
+    def _check_agreement(self, probes: Tensor, here: str) -> None:
+        scores = [finding.score for finding in self.findings(list(probes.cpu().numpy()))]
+        shift = float(np.mean(scores) - np.mean(self.card.probe_scores))
+        if not abs(shift) <= _PROBE_TOLERANCE:
+            raise ModelError(
+                f"the model was fitted on {self.card.fitted_on}, and {here} moves its scores by {shift:+.2f}, "
+                "which would change its false-reject rate: use the precision of the fit, or fit the line here"
+            )

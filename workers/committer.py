@@ -1,0 +1,68 @@
+"""The one routine that owns the order: make rows durable, publish and confirm decisions, commit offsets."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from normalworld.messages import Decision
+from normalworld.transport.base import Channel, Delivery
+from normalworld.workers.patience import Patience
+
+_MOST_BATCHES = 8
+_WAKE_SECONDS = 0.1
+
+Batch = tuple[Sequence[Delivery], Sequence[Decision]]
+# Makes decisions durable, and returns the ones that count: for an image seen before, its first.
+Record = Callable[[Sequence[Decision]], Sequence[Decision]]
+
+
+class Committer:
+    """Works on its own thread, so that the encoder does not wait for the disk or the broker."""
+
+    def __init__(self, record: Record, channel: Channel, patience: Patience) -> None:
+        self._record = record
+        self._channel = channel
+        self._patience = patience
+        self._batches: queue.Queue[Batch | None] = queue.Queue(_MOST_BATCHES)
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="committer", daemon=True)
+        self._thread.start()
+
+    def submit(self, batch: Batch | None) -> None:
+        """Waits while earlier batches are stuck, which in turn stops the intake."""
+        while True:
+            self.check()
+            with suppress(queue.Full):
+                return self._batches.put(batch, timeout=_WAKE_SECONDS)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        """Finish all that was submitted."""
+        self.submit(None)
+        self._thread.join()
+        self.check()
+
+    def _run(self) -> None:
+        try:
+            while True:
+                # Batches that piled up meanwhile share one sync of the disk.
+                batches = [self._batches.get(), *(self._batches.get() for _ in range(self._batches.qsize()))]
+                deliveries = [delivery for batch in batches if batch for delivery in batch[0]]
+                if deliveries:
+                    self._commit(
+                        deliveries, [decision for batch in batches if batch for decision in batch[1]]
+                    )
+                if None in batches:
+                    return
+        except BaseException as error:
+            self._failure = error
+
+    def _commit(self, deliveries: Sequence[Delivery], decisions: Sequence[Decision]) -> None:
+        stored = self._patience(partial(self._record, decisions))
+        self._patience(partial(self._channel.publish, stored))
+        self._channel.commit(deliveries)
