@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from normalworld.api.inspector import Inspector
+from normalworld.errors import SettingsError
 from normalworld.jobs.commission import Commissioned
 from normalworld.messages import Decision
 from normalworld.producers.simulated import PackingLine
@@ -59,6 +60,8 @@ class Demo:
             tempfile.TemporaryDirectory() as scratch,
             Inspector(settings.model_copy(update={"store": store or Path(scratch)})) as inspector,
         ):
+            if inspector.store.models.versions(LINE):
+                raise SettingsError(f"{store} already holds a demo: choose another folder, or delete it")
             yield cls(inspector, seed)
 
     def commission(self, good: int, recipe: Recipe, progress: Progress) -> Commissioned:
