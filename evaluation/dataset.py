@@ -1,5 +1,6 @@
 """A labelled folder in the layout of MVTec AD and MVTec LOCO."""
 
+import os
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ GOOD = "good"
 
 @dataclass(frozen=True)
 class Dataset:
-    """`train/good`, `test/<label>` and, if it is there, `validation/good`. Masks in `ground_truth` are not read."""
+    """`train/good`, `test/<label>` and, if it is there, `validation/good`. `ground_truth` is not read."""
 
     name: str
     train: list[Path]
@@ -29,12 +30,12 @@ class Dataset:
             advice = f"; name one of {', '.join(inside)}" if inside else ""
             raise SettingsError(f"{folder} is not a data set: it needs train/good and test/<label>{advice}")
         kinds = sorted(kind for kind in (folder / "test").glob("[!._]*") if kind.is_dir())
-        labelled = [(path, kind.name) for kind in kinds for path in find_pictures([kind])]
+        labelled = [(path, _name(kind)) for kind in kinds for path in find_pictures([kind])]
         labels = [label for _, label in labelled]
         if GOOD not in labels or set(labels) == {GOOD}:
             raise SettingsError(f"{folder / 'test'} needs pictures in good/ and in a folder for each defect")
         return cls(
-            name=folder.resolve().name,
+            name=_name(folder.resolve()),
             train=find_pictures([folder / "train" / GOOD]),
             validation=find_pictures(folder.glob(f"validation/{GOOD}")),
             test=[path for path, _ in labelled],
@@ -48,3 +49,8 @@ class Dataset:
                 f"{self.name} has {len(self.train)} training pictures, so {shots} cannot be drawn"
             )
         return replace(self, train=sorted(random.Random(seed).sample(self.train, shots)))
+
+
+def _name(folder: Path) -> str:
+    """The folder's name as text that JSON and HTML can hold, even if its bytes are not UTF-8."""
+    return os.fsencode(folder.name).decode(errors="backslashreplace")

@@ -1,0 +1,60 @@
+"""The paper's model as the studies use it: with any hypergraph and any of its energies."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from normalworld.model.crossfit import cross_fit, energies_of
+from normalworld.model.features import Features
+from normalworld.model.fusion import Quotient
+from normalworld.model.paper import PaperEnergies
+from normalworld.progress import silent
+
+
+class Basis(NamedTuple):
+    """The good pictures that a world is fitted and standardised on."""
+
+    good: Features
+    # Pictures with the same number are near copies.
+    groups: Tensor
+    validation: Features | None
+
+
+@dataclass(frozen=True)
+class World:
+    term: PaperEnergies
+    # Energies of good pictures that the statistics had not seen.
+    calibration: dict[str, Tensor]
+
+    @classmethod
+    def fit(cls, basis: Basis, hypergraph: Tensor | None = None) -> Self:
+        good, groups, validation = basis
+        kind = _energies_over(hypergraph)
+        term = kind.fit(good, groups)
+        if validation is not None:
+            return cls(term, energies_of([term], validation))
+        return cls(term, cross_fit([kind], good, groups, good, groups, silent("", 0)))
+
+    def energies(self, features: Features) -> dict[str, Tensor]:
+        return energies_of([self.term], features)
+
+    def quotient(self, names: Iterable[str] | None = None) -> Quotient:
+        """The quotient of the energies named, or of all six."""
+        chosen = {name: self.calibration[name] for name in names or self.calibration}
+        return Quotient.fit(chosen, len(self.calibration["cls"]))
+
+    def scores(self, features: Features) -> Tensor:
+        return self.quotient()(self.energies(features))
+
+
+def _energies_over(chosen: Tensor | None) -> type[PaperEnergies]:
+    """`cross_fit` takes kinds of term, so the hypergraph has to be part of the kind."""
+
+    class Energies(PaperEnergies):
+        @classmethod
+        def fit(cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None) -> Self:
+            return super().fit(good, groups, chosen)
+
+    return Energies
