@@ -19,13 +19,13 @@ from normalworld.model.term import Evidence, Term
 NEIGHBOURS = 8
 _BANK_BYTES = 36 * 2**20
 _LEAST_BANK = 48
-# Enough for a covariance of a few hundred channels.
-_COVARIANCE_TOKENS = 14_000
+# About a hundred for each channel. Fewer cost accuracy, more only time.
+_COVARIANCE_TOKENS = 36_000
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
 _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
 # In squared whitened distance, where a typical leftover is about 200.
-_TEMPERATURE = 100.0
+_TEMPERATURE = 140.0
 # Even the plainest background counts for half as much as the busiest part: 0.03 ** 0.2.
 _LEAST_DETAIL = 0.03
 _DETAIL_POWER = 0.2

@@ -23,9 +23,12 @@ _FITTED_PICTURES = 128
 _COLOURS = 4
 _LOOKS = 2
 _BLUR_LEVELS = 3
-# Parts are loose if what differs from the fixed scene is this large and this steady in good pictures.
+# Parts are loose if what differs from the fixed scene is this large and this steady in good pictures, and
+# lies this much in whole parts, not in the specks that noise and texture make.
 _LEAST_AREA = 0.002
 _MOST_AREA_SPREAD = 0.08
+_LEAST_SOLID = 0.8
+_LEAST_PICTURES = 4
 # In halved pixels.
 _LEAST_PART = 6.0
 # A sorted area this many spreads above its usual value, among too few parts, is two parts together.
@@ -135,6 +138,12 @@ def _measure_parts(segments: _Segments, looks: Tensor, slots: int, least: Tensor
     return (measures * (area >= least)[:, None]).mT
 
 
+def _part_areas(segments: _Segments) -> Tensor:
+    return _measure_parts(segments, segments.relit[:, :1], MAX_PARTS, segments.cover.new_tensor(_LEAST_PART))[
+        ..., 0
+    ]
+
+
 @dataclass(frozen=True)
 class LooseParts(Term):
     scene: Tensor
@@ -150,10 +159,14 @@ class LooseParts(Term):
 
     @classmethod
     def applies(cls, good: Features, groups: Tensor) -> bool:
-        areas = _fit_segments(good)[2].cover.mean((1, 2))
+        segments = _fit_segments(good)[2]
+        areas = _part_areas(segments).sum(1)
         area = areas.median()
-        return len(groups.unique()) >= 4 and bool(
-            area > _LEAST_AREA and _spread(areas) < _MOST_AREA_SPREAD * area
+        return (
+            len(groups.unique()) >= _LEAST_PICTURES
+            and bool(area > _LEAST_AREA * segments.cover[0].numel())
+            and bool(_spread(areas) < _MOST_AREA_SPREAD * area)
+            and bool(area > _LEAST_SOLID * segments.cover.sum((1, 2)).median())
         )
 
     @classmethod
@@ -162,16 +175,13 @@ class LooseParts(Term):
         on_parts = _by_patch(segments.cover)
         tokens = good.tokens[evenly(len(good), _SCENE_PICTURES)][on_parts >= on_parts.max() / 4].float()
         variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
-        speck = level.new_tensor(_LEAST_PART)
-        areas = _measure_parts(segments, segments.relit[:, :1], MAX_PARTS, speck)[..., 0].quantile(
-            0.25, dim=0
-        )
+        areas = _part_areas(segments).quantile(0.25, dim=0)
         parts = max(int((areas > 0).sum()), 1)
         unfitted = torch.empty(0)
         measuring = cls(
             scene=scene,
             level=level,
-            least=speck.maximum(areas[parts - 1] / 2),
+            least=(areas[parts - 1] / 2).clamp(min=_LEAST_PART),
             palette=_fit_palette(segments),
             look_centre=tokens.mean(0),
             look_axes=axes[:, -_LOOKS:] / (variances[-_LOOKS:] + 1e-6).sqrt(),

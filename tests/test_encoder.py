@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import AutoModel
+
+from normalworld.errors import WeightsError
+from normalworld.model.encoder import Encoder
+from normalworld.model.weights import load_weights
+
+SMALL = "facebook/dinov2-small"
+
+
+def test_tokens_are_those_of_transformers_at_any_layer_and_shape():
+    reference = AutoModel.from_pretrained(SMALL)
+    pixels = torch.randint(
+        256, (2, 70, 126, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    normalised = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    with torch.no_grad():
+        hidden = reference(normalised.permute(0, 3, 1, 2), output_hidden_states=True)
+        expected = [reference.layernorm(hidden.hidden_states[4]), hidden.last_hidden_state]
+    encoder = Encoder(load_weights(SMALL, 12, None))
+    for ours, theirs in zip(encoder(pixels, encoder.positions(5, 9), (4, 12)), expected, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def test_layers_past_the_last_one_used_are_not_even_loaded():
+    assert len(Encoder(load_weights(SMALL, 3, None)).blocks) == 3
+
+
+def test_a_trimmed_float16_folder_serves_with_the_same_hash_and_a_changed_one_does_not(tmp_path):
+    full = load_weights(SMALL, 2, None)
+    folder = tmp_path / "dinov2-small"
+    folder.mkdir()
+    shutil.copyfile(hf_hub_download(SMALL, "config.json"), folder / "config.json")
+    halves = {name: tensor.half() for name, tensor in full.tensors.items()}
+    safetensors.torch.save_file(halves, folder / "model.safetensors")
+    assert load_weights(SMALL, 2, tmp_path).digest() == full.digest()
+    with pytest.raises(WeightsError, match="no DINOv2 of 3 layers"):
+        Encoder(load_weights(SMALL, 3, tmp_path))
+
+    halves["layernorm.bias"][0] += 1
+    safetensors.torch.save_file(halves, folder / "model.safetensors")
+    assert load_weights(SMALL, 2, tmp_path).digest() != full.digest()
+
+
+def test_a_folder_without_the_weights_says_what_belongs_there(tmp_path):
+    with pytest.raises(WeightsError, match=r"dinov2-small.*config\.json and model\.safetensors"):
+        load_weights(SMALL, 2, tmp_path)
