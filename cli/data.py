@@ -30,6 +30,8 @@ def sql(
     if (query is None) != views:
         raise SettingsError('give either a query, such as "SELECT count(*) FROM inspections", or --views')
     with Store(options.settings(store=store).store) as opened:
+        if not opened.root.exists():
+            complain(f"There is no store at {opened.root} yet, so the views are empty.")
         if query is None:
             print(opened.view_sql(), end="")
         else:

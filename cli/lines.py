@@ -78,9 +78,10 @@ def fit(
     else:
         say(*reports.commissioned(result))
     if not result.live:
+        approval = f"normalworld approve {shlex.quote(line)} {result.version}"
         raise ModelError(
             "this model is all but blind, so it has not gone live. Fit on more pictures, all of one product "
-            f"under steady light; or run it as it is with `normalworld approve {shlex.quote(line)} {result.version}`"
+            f"under steady light; or run it as it is with `{approval}`"
         )
 
 
@@ -135,7 +136,8 @@ def models(line: options.Line, as_json: options.Json = False, store: options.Sto
 
     with Store(options.settings(store=store).store) as opened:
         if not opened.models.versions(line):
-            raise ModelError(f"there is no line {line!r}; the store has {opened.models.lines() or 'none'}")
+            others = ", ".join(map(repr, opened.models.lines())) or "none"
+            raise ModelError(f"there is no line {line!r}; the store {opened.root} has {others}")
         query = f"FROM models WHERE line = {literal(line)} ORDER BY version"
         opened.export(query, "json" if as_json else "table", sys.stdout)
 

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -30,7 +31,7 @@ FalseRejectRate = Annotated[
     typer.Option(
         "--false-reject-rate",
         metavar="R",
-        help="The share of good parts to reject, as 0.01 or 1%. [default: 1%]",
+        help="The share of good parts to reject, as 0.01 or 1%. [default: 1%; paper: 5%]",
     ),
 ]
 Resolution = Annotated[
@@ -75,10 +76,11 @@ def recipe(
 
 
 def _share(text: str) -> float:
-    try:
-        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        raise SettingsError(f"{text!r} is not a rate: write it as 0.01 or 1%") from None
+    with suppress(ValueError):
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 < share < 1:
+            return share
+    raise SettingsError(f"{text!r} is not a rate between 0 and 1: write it as 0.01 or 1%")
 
 
 def _box(text: str) -> list[str]:

@@ -17,6 +17,10 @@ def _inert(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
+def pictures(count: int) -> str:
+    return f"{count} picture{'s' * (count != 1)}"
+
+
 def say(*lines: str) -> None:
     print(*map(_inert, lines), sep="\n", flush=True)
 

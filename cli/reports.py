@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from normalworld.cli.output import pictures
+
 if TYPE_CHECKING:
     from normalworld.evaluation.evaluate import Evaluation
     from normalworld.jobs.commission import Commissioned
@@ -14,15 +16,16 @@ def commissioned(result: "Commissioned") -> Iterator[str]:
     card = result.card
     copies = card.pictures - card.distinct_pictures
     yield (
-        f"Fitted line {result.line!r}, version {result.version} ({card.preset}), on {card.pictures} pictures"
+        f"Fitted line {result.line!r}, version {result.version} ({card.preset}), on {pictures(card.pictures)}"
         + f", {copies} of them near copies" * bool(copies)
         + "."
     )
     yield f"Threshold {card.threshold:.2f}, set to reject {100 * card.false_reject_rate:g}% of good parts."
     if card.distinct_pictures == 1:
-        yield "  One picture cannot show how good parts vary: expect many false rejects until you fit on more."
+        yield "  One picture cannot show how good parts vary: fit on more, or expect many false rejects."
     else:
-        yield f"  With 90% confidence it rejects at most {card.false_reject_rate_at_most:.1%} of parts like these."
+        at_most = card.false_reject_rate_at_most
+        yield f"  With 90% confidence it rejects at most {at_most:.1%} of parts like these."
         if card.distinct_pictures * card.false_reject_rate < 1:
             needed = round(1 / card.false_reject_rate)
             yield f"  That is extrapolated: it takes about {needed} different pictures to see this rate."
@@ -38,7 +41,7 @@ def commissioned(result: "Commissioned") -> Iterator[str]:
 
 def evaluation(result: "Evaluation") -> Iterator[str]:
     yield (
-        f"{result.dataset}, preset {result.preset}: fitted on {result.train_pictures} pictures, "
+        f"{result.dataset}, preset {result.preset}: fitted on {pictures(result.train_pictures)}, "
         f"tested on {result.good_pictures} good and {result.defective_pictures} defective."
     )
     rows = {"all": (result.auroc, result.auprc, result.recall)} | {

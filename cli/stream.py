@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from normalworld.cli import options
-from normalworld.cli.output import complain, print_decisions, progress_bars, say
+from normalworld.cli.output import complain, pictures, print_decisions, progress_bars, say
 from normalworld.errors import SettingsError
 
 _POLL_SECONDS = 0.2
@@ -40,16 +40,16 @@ def produce(
     from normalworld.settings import check_line_name
     from normalworld.transport.kafka import KafkaTransport
 
-    settings, tags, pictures = options.settings(broker=broker), options.tags(tag), find_pictures(paths)
-    if not pictures:
+    settings, tags, files = options.settings(broker=broker), options.tags(tag), find_pictures(paths)
+    if not files:
         raise SettingsError("there are no pictures to send in the folders given")
-    images = folder_images(check_line_name(line), pictures, tags=tags, max_bytes=settings.max_image_bytes)
+    images = folder_images(check_line_name(line), files, tags=tags, max_bytes=settings.max_image_bytes)
     with KafkaTransport(settings).sender() as sender, progress_bars() as progress:
-        advance = progress("Sending", len(pictures))
+        advance = progress("Sending", len(files))
         for image in images:
             sender.send(image)
             advance(1)
-    say(f"Sent {len(pictures)} pictures of line {line!r} to {settings.kafka.images_topic}.")
+    say(f"Sent {pictures(len(files))} of line {line!r} to {settings.kafka.images_topic}.")
 
 
 def simulate(
@@ -76,6 +76,7 @@ def simulate(
     # Seeded by the clock, since the same trays sent again would be taken for resends.
     trays = itertools.islice(PackingLine(seed=time.time_ns()).images(line), count)
     with transport.sender() as sender:
+        complain(f"Sending {rate:g} trays a second of line {line!r} to {settings.kafka.images_topic}")
         for number, image in enumerate(trays):
             if stop.wait(started + number / rate - time.monotonic()):
                 break

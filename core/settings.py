@@ -1,7 +1,10 @@
 """Settings, from flags, `NORMALWORLD_*` variables and `normalworld.toml`, in that order."""
 
 import difflib
+import os
+import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,8 +16,13 @@ from normalworld.errors import SettingsError
 
 SETTINGS_FILE = Path("normalworld.toml")
 MAX_LINE_NAME_BYTES = 80
+_PREFIX = "NORMALWORLD_"
+# Read by the tests, which pass their variables on to the commands that they run.
+_TEST_VARIABLE = "NORMALWORLD_TEST_BROKER"
 
 Positive = Annotated[int, Field(gt=0)]
+# No shell expands the `~` of a path in the settings file.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
@@ -30,6 +38,12 @@ Box = Annotated[tuple[float, float, float, float], AfterValidator(_check_box)]
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 
 
+def _check_device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", device):
+        raise ValueError("give auto, cpu, cuda or cuda:N")
+    return device
+
+
 def check_line_name(line: str) -> str:
     if not line.isprintable() or line != line.strip() or not 0 < len(line.encode()) <= MAX_LINE_NAME_BYTES:
         raise SettingsError(
@@ -39,16 +53,21 @@ def check_line_name(line: str) -> str:
     return line
 
 
+def _unknown(name: str, known: Iterable[str]) -> str:
+    spellings = {each.lower(): each for each in known}
+    (nearest,) = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
+    return f"there is no setting {name!r}; the nearest is {spellings[nearest]!r}"
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_names(cls, given: Any) -> Any:
         for name in given if isinstance(given, dict) else ():
             if name not in cls.model_fields:
-                (nearest,) = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0)
-                raise ValueError(f"there is no setting {name!r}; the nearest is {nearest!r}")
+                raise ValueError(_unknown(name, cls.model_fields))
         return given
 
 
@@ -67,9 +86,9 @@ class KafkaSettings(Section):
     sasl_mechanism: str | None = None
     sasl_plain_username: str | None = None
     sasl_plain_password: SecretStr | None = None
-    ssl_cafile: Path | None = None
-    ssl_certfile: Path | None = None
-    ssl_keyfile: Path | None = None
+    ssl_cafile: UserPath | None = None
+    ssl_certfile: UserPath | None = None
+    ssl_keyfile: UserPath | None = None
     ssl_password: SecretStr | None = None
     ssl_check_hostname: bool = True
 
@@ -80,16 +99,16 @@ class LineSettings(Section):
 
 
 class Settings(Section):
-    store: Path = Path("normalworld-store")
+    store: UserPath = Path("normalworld-store")
     # `host:port`, or several with commas between. Without it, images pass through a queue in memory.
     broker: str | None = None
     kafka: KafkaSettings = KafkaSettings()
     lines: dict[str, LineSettings] = {}
 
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, AfterValidator(_check_device)] = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     # A folder with the encoders, for plants that cannot reach the model hub.
-    weights: Path | None = None
+    weights: UserPath | None = None
 
     # A batch closes at this size (by default one that suits the device), or this long after its first image.
     batch_size: Positive | None = None
@@ -104,7 +123,7 @@ class _Sources(Settings, BaseSettings):
     """`Settings` filled from the surroundings. `Settings` itself holds only what it is given."""
 
     model_config = SettingsConfigDict(
-        env_prefix="NORMALWORLD_", env_nested_delimiter="__", env_ignore_empty=True, frozen=True
+        env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, frozen=True
     )
 
     @classmethod
@@ -130,8 +149,21 @@ def describe(error: ValidationError) -> str:
     )
 
 
+def _refuse_unknown_variables() -> None:
+    """pydantic-settings passes over a variable that names no setting."""
+    names = [*Settings.model_fields, *(f"kafka__{name}" for name in KafkaSettings.model_fields)]
+    known = [_PREFIX + name.upper() for name in names]
+    for variable in os.environ:
+        name = variable.upper()
+        # The names of lines are the user's own. `LineSettings` checks what follows them.
+        exempt = name == _TEST_VARIABLE or name.startswith(f"{_PREFIX}LINES__")
+        if name.startswith(_PREFIX) and name not in known and not exempt:
+            raise SettingsError(_unknown(variable, known))
+
+
 def load_settings(**flags: Any) -> Settings:
     """Merge flags, variables and the settings file. A flag of `None` was not given."""
+    _refuse_unknown_variables()
     try:
         return _Sources(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
