@@ -39,6 +39,6 @@ def correlation(bench: Bench, memory: Features, knn: Tensor, progress: Progress 
             ),
         ],
         "The paper's N for “All samples” is that of the training, validation and test pictures together, so "
-        "that row has them all. Training pictures are in the memory and at distance 0, which inflates the "
+        "that row has them all. Training pictures are in the memory and at distance 0, which distorts the "
         "correlation: “All test pictures” is the fair figure. A correlation needs three pictures.",
     )

@@ -20,7 +20,6 @@ _STYLE = {
     "svg.hashsalt": "normalworld",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "legend.frameon": False,
 }
 _WIDTH = 8
 _NAME_LETTERS = 28
