@@ -1,0 +1,254 @@
+"""The worker over the in-memory transport, with a real model and store."""
+
+import errno
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+from command_support import wait_until
+from transport_support import send
+
+from normalworld.api.inspector import Inspector
+from normalworld.errors import StoreError, TransportError
+from normalworld.messages import Image
+from normalworld.model import engine
+from normalworld.model.model import MODEL_FILES
+from normalworld.model.scorer import Scorer
+from normalworld.settings import Settings
+from normalworld.store import inspections
+from normalworld.transport.memory import MemoryTransport
+from normalworld.workers.patience import Patience
+from normalworld.workers.worker import Worker
+
+
+class Run:
+    """A worker's channel, which notes what passes and checks the commit order as it does."""
+
+    def __init__(self, inspector, channel, age):
+        self._inspector, self._channel, self._age = inspector, channel, age
+        self.published, self.committed = [], []
+
+    def poll(self, limit, timeout):
+        return [
+            replace(each, sent_at=each.sent_at - self._age) for each in self._channel.poll(limit, timeout)
+        ]
+
+    def publish(self, decisions):
+        keys = [decision.key for decision in decisions]
+        assert self._inspector.store.inspections.stored(keys).keys() == set(keys)
+        self.published += decisions
+
+    def commit(self, deliveries):
+        assert len(self.published) >= len(self.committed) + len(deliveries)
+        self.committed += deliveries
+
+
+class Bench:
+    def __init__(self, inspector):
+        self.inspector = inspector
+        self.last = None
+
+    @contextmanager
+    def working(self, *, patient=False, age=timedelta(), **settings):
+        """Yields a function that sends images and waits for their decisions."""
+        inspector, transport, stop = self.inspector, MemoryTransport(), threading.Event()
+        settings = Settings(**settings)
+        worker = Worker(settings, inspector.lines, inspector.store, Patience(stop if patient else None))
+        with transport.channel() as channel, ThreadPoolExecutor(1) as thread:
+            self.last = run = Run(inspector, channel, age)
+            working = thread.submit(worker.run, run, stop)
+
+            def decide(images):
+                before = len(run.committed)
+                send(transport, images)
+                wait_until(lambda: working.done() or len(run.committed) == before + len(images))
+                return run.published[before:]
+
+            try:
+                yield decide
+            finally:
+                stop.set()
+            working.result()
+
+    def decide(self, images, **options):
+        with self.working(**options) as decide:
+            return decide(images)
+
+    def rows(self, view="inspections"):
+        return self.inspector.store.query(f"FROM {view} ORDER BY image_id").to_pylist()
+
+    def copy_model(self, line):
+        """Make the model of `trays` the next version of a line."""
+        models = self.inspector.store.models
+        version = models.add(line, models.read("trays", 1, MODEL_FILES))
+        models.activate(line, version, by="test", reason="a copy")
+
+
+@pytest.fixture
+def bench(tray_store):
+    with Inspector(Settings(store=tray_store, batch_size=4)) as inspector:
+        yield Bench(inspector)
+
+
+@pytest.fixture
+def tray(trays):
+    def image(image_id, scene="good-0", line="trays"):
+        return Image(line, image_id, (trays / "new" / f"{scene}.jpg").read_bytes())
+
+    return image
+
+
+def test_lines_share_one_encoder_and_keep_their_order(bench, tray, monkeypatch):
+    loads, load = [], engine.load_weights
+    monkeypatch.setattr(engine, "load_weights", lambda *given: loads.append(given) or load(*given))
+    bench.copy_model("second")
+    bench.copy_model("third")
+    cases = [(line, scene) for scene in ("good-0", "missing") for line in ("trays", "second", "third")]
+    decisions = bench.decide([tray(scene, scene, line) for line, scene in cases])
+    assert [(decision.line, decision.image_id) for decision in decisions] == cases
+    assert [decision.verdict for decision in decisions] == ["accept"] * 3 + ["reject"] * 3
+    assert len(loads) == 1
+
+
+def test_what_cannot_be_scored_gets_its_cause_and_stops_no_other_image(bench, tray):
+    causes = {
+        "names no line": tray("a", line=None),
+        "has no live model": tray("b", line="lids"),
+        "the file is empty": Image("trays", "c", b""),
+        "the camera is unplugged": Image("trays", "d", b"", fault="the camera is unplugged"),
+        "max_image_bytes": Image("trays", "e", bytes(2**20 + 1)),
+    }
+    *errors, good = bench.decide([*causes.values(), tray("f")], max_image_bytes=2**20)
+    for cause, decision in zip(causes, errors, strict=True):
+        assert (decision.verdict, decision.score) == ("error", None)
+        assert cause in decision.reason
+    assert good.verdict == "accept"
+    assert len(bench.rows()) == 6
+
+
+def test_a_new_version_takes_over_between_batches_and_a_resend_keeps_its_verdict(bench, tray):
+    with bench.working() as decide:
+        (before,) = decide([tray("a")])
+        bench.copy_model("trays")
+        resent, after = decide([tray("a"), tray("b")])
+    assert (before.model_version, after.model_version) == (1, 2)
+    assert resent == before.model_copy(update={"replayed": True})
+
+
+def test_an_image_sent_twice_in_one_batch_has_one_row(bench, tray):
+    first, second = bench.decide([tray("a"), tray("a")], batch_wait_ms=100)
+    assert second == first.model_copy(update={"replayed": True})
+    assert len(bench.rows()) == 1
+
+
+def test_a_batch_closes_on_its_size_and_else_on_its_deadline(bench, tray, monkeypatch):
+    sizes, score = [], Scorer.__call__
+    bench.inspector.lines.load_all()
+    monkeypatch.setattr(
+        Scorer, "__call__", lambda self, batch: sizes.append(len(batch)) or score(self, batch)
+    )
+    decisions = bench.decide([tray(str(number)) for number in range(5)], batch_wait_ms=1000)
+    assert sizes == [4, 1]
+    assert decisions[4].score == pytest.approx(decisions[0].score, abs=0.1)
+
+
+@pytest.mark.parametrize(("hours", "late"), [(0, False), (2, True)])
+def test_a_decision_past_its_lines_deadline_is_late(bench, tray, hours, late):
+    bench.copy_model("unhurried")
+    images, lines = [tray("a"), tray("b", line="unhurried")], {"trays": {"deadline_ms": 3_600_000}}
+    decisions = bench.decide(images, age=timedelta(hours=hours), lines=lines)
+    assert [(decision.verdict, decision.late) for decision in decisions] == [
+        ("accept", late),
+        ("accept", False),
+    ]
+    assert [row["late"] for row in bench.rows()] == [late, False]
+
+
+FAULTS = {
+    "scoring": (Scorer, "__call__", torch.OutOfMemoryError("the device is full")),
+    "storing": (inspections, "write_synced", OSError(errno.ENOSPC, "No space left on device")),
+    "publishing": (Run, "publish", TransportError("the broker is away")),
+    "committing": (Run, "commit", TransportError("the broker is away")),
+}
+
+
+@pytest.fixture
+def fail_once(bench, monkeypatch):
+    bench.inspector.lines.load_all()
+
+    def arrange(step):
+        owner, name, error = FAULTS[step]
+        sound, faults = getattr(owner, name), [error]
+
+        def failing(*arguments):
+            if faults:
+                raise faults.pop()
+            return sound(*arguments)
+
+        monkeypatch.setattr(owner, name, failing)
+
+    return arrange
+
+
+def crash_and_redeliver(bench, image, error):
+    """The counts of rows, decisions and commits that the fault left, and the next worker's decision."""
+    with pytest.raises(error):
+        bench.decide([image])
+    left = len(bench.rows()), len(bench.last.published), len(bench.last.committed)
+    (decision,) = bench.decide([image])
+    assert [(row["verdict"], row["score"]) for row in bench.rows()] == [("accept", decision.score)]
+    return left, decision
+
+
+def test_scoring_fails_so_nothing_is_left_and_the_image_is_scored_again(bench, tray, fail_once):
+    fail_once("scoring")
+    left, decision = crash_and_redeliver(bench, tray("a"), torch.OutOfMemoryError)
+    assert (left, decision.replayed) == ((0, 0, 0), False)
+
+
+def test_storing_fails_so_nothing_is_published_and_the_image_is_scored_again(bench, tray, fail_once):
+    fail_once("storing")
+    left, decision = crash_and_redeliver(bench, tray("a"), StoreError)
+    assert (left, decision.replayed) == ((0, 0, 0), False)
+
+
+def test_publishing_fails_so_nothing_is_committed_and_the_stored_verdict_is_published(bench, tray, fail_once):
+    fail_once("publishing")
+    left, decision = crash_and_redeliver(bench, tray("a"), TransportError)
+    assert (left, decision.replayed) == ((1, 0, 0), True)
+
+
+def test_committing_fails_so_the_stored_verdict_is_published_a_second_time(bench, tray, fail_once):
+    fail_once("committing")
+    left, decision = crash_and_redeliver(bench, tray("a"), TransportError)
+    assert (left, decision.replayed) == ((1, 1, 0), True)
+
+
+@pytest.mark.parametrize("step", ["scoring", "storing", "publishing"])
+def test_a_passing_fault_is_waited_out_and_is_no_verdict(bench, tray, fail_once, caplog, step):
+    fail_once(step)
+    (decision,) = bench.decide([tray("a")], patient=True)
+    assert (decision.verdict, len(bench.rows())) == ("accept", 1)
+    assert "Trying again" in caplog.text
+
+
+def test_sampled_tokens_are_in_sql_and_bounded(bench, tray):
+    rejects = [tray(f"bad-{number}", "missing") for number in range(3)]
+    bench.decide([*rejects, *(tray(f"good-{number}") for number in range(6))], token_sample=4)
+    rows = bench.rows("tokens")
+    kept = [("bad-2", "flagged"), *((f"good-{number}", "sample") for number in range(2, 6))]
+    assert [(row["image_id"], row["kind"]) for row in rows] == kept
+    for row in rows:
+        tokens = np.frombuffer(row["tokens"], np.float16)
+        assert tokens.size == (1 + row["rows"] * row["columns"]) * row["dim"]
+        assert np.isfinite(tokens).all()
+
+
+def test_a_token_sample_of_0_keeps_no_picture(bench, tray):
+    bench.decide([tray("a", "missing")], token_sample=0)
+    assert (len(bench.rows()), bench.rows("tokens")) == (1, [])
