@@ -1,8 +1,10 @@
 """The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
 
+import io
 import logging
 import os
 import sys
+from typing import cast
 
 import typer
 
@@ -36,6 +38,8 @@ for command in (
 
 
 def main() -> None:
+    # Names come in any script, and JSON is UTF-8 whatever the locale.
+    cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     log = logging.getLogger("normalworld")
     log.setLevel(logging.INFO)
     log.addHandler(LogHandler())

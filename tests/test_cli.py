@@ -195,6 +195,11 @@ def test_quick_commands_do_not_import_torch(start, arguments):
     assert "torch" not in imported
 
 
+def test_output_is_utf8_in_any_locale(start):
+    command = start("sql", "SELECT '部品' AS name", "--csv", PYTHONIOENCODING="cp1252")
+    assert command.finish().out.split() == ["name", "部品"]
+
+
 def test_every_command_has_help_and_is_documented(normalworld):
     page = (Path(__file__).parents[1] / "docs/commands.md").read_text()
     for command in app.registered_commands:
