@@ -3,6 +3,7 @@
 import textwrap
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -44,7 +45,7 @@ def figure(explanation: Explanation) -> Figure:
     for rank, region in enumerate(explanation.regions):
         if not rank or region.share >= _LEAST_SHARE:
             x, y, x_end, y_end = region.box
-            style = {"linewidth": 1 if rank else 2.5, "linestyle": "--" if rank else "-"}
+            style: dict[str, Any] = {"linewidth": 1 if rank else 2.5, "linestyle": "--" if rank else "-"}
             label = f"{region.name}: {region.share:.0%}"
             heated.add_patch(
                 Rectangle((x, y), x_end - x, y_end - y, fill=False, color="cyan", label=label, **style)
