@@ -11,12 +11,10 @@ from torch import Tensor
 from normalworld.evaluation.dataset import GOOD, Dataset
 from normalworld.evaluation.metrics import Ranking, rank
 from normalworld.evaluation.world import Basis, World
-from normalworld.model.alterations import jittered
-from normalworld.model.crossfit import near_copies
+from normalworld.model.crossfit import near_copies, padded
 from normalworld.model.engine import Engine
 from normalworld.model.examples import read_examples, read_features
 from normalworld.model.features import Features
-from normalworld.model.fitting import LEAST_PICTURES
 from normalworld.model.presets import PRESETS
 from normalworld.progress import Progress, silent
 from normalworld.recipe import Recipe
@@ -45,13 +43,7 @@ class Bench:
         """Cross-fitting needs pictures to hold out, so too few get jittered copies, as in `fit`."""
         if self.validation is not None:
             return Basis(good, torch.arange(len(good)), self.validation)
-        groups = near_copies(good)
-        alike = len(groups.unique()) == 1
-        copies = LEAST_PICTURES if alike else LEAST_PICTURES - len(good)
-        if copies > 0:
-            sources = torch.arange(copies) % len(good)
-            good = Features.join([good, self.encode(jittered(good.pixels[sources]))])
-            groups = torch.cat([groups, torch.arange(copies) + 1 if alike else groups[sources]])
+        good, groups, _ = padded(good, near_copies(good), self.encode)
         return Basis(good, groups, None)
 
     @cached_property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from normalworld.errors import WeightsError
 from normalworld.model.paper import EPSILON
-from normalworld.model.weights import _FILES, _from_hub
+from normalworld.model.weights import FILES, locate
 from normalworld.progress import Progress, silent
 
 RESNET = "microsoft/resnet-50"
@@ -20,9 +20,7 @@ _BATCH = 8
 
 def load_resnet(folder: Path | None) -> nn.Module:
     """From `folder/resnet-50`, or else from the hub's cache. transformers itself never calls the hub."""
-    config, checkpoint = (
-        folder / RESNET.rpartition("/")[2] / name if folder else _from_hub(RESNET, name) for name in _FILES
-    )
+    config, checkpoint = locate(RESNET, folder)
     from transformers import ResNetConfig, ResNetForImageClassification
 
     try:
@@ -31,7 +29,7 @@ def load_resnet(folder: Path | None) -> nn.Module:
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise WeightsError(
             f"cannot read the baseline in {config.parent} ({error}): "
-            f"the folder must hold {' and '.join(_FILES)} of {RESNET}"
+            f"the folder must hold {' and '.join(FILES)} of {RESNET}"
         ) from error
     network: nn.Module = classifier.resnet
     return network.eval().requires_grad_(False)

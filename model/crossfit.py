@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from normalworld.model.alterations import jittered
 from normalworld.model.features import Features
 from normalworld.model.term import Term
 
 FOLDS = 5
+# Fewer pictures than this are made up to it with jittered copies: a spread needs more than one or two.
+LEAST_PICTURES = 20
 # Pictures are near copies if they are this much closer than a picture and its near neighbours usually are.
 _NEAR_COPY = 0.6
 # The neighbour that sets "usually" is this share of the pictures away: past the copies, within the variant.
@@ -28,6 +31,21 @@ def near_copies(good: Features) -> Tensor:
     pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))].numpy()
     clusters = fcluster(linkage(pairs, "average"), _NEAR_COPY * float(usual) + 1e-3, "distance")
     return torch.from_numpy(clusters).long() - 1
+
+
+def padded(
+    good: Features, groups: Tensor, encode: Callable[[Tensor], Features]
+) -> tuple[Features, Tensor, Tensor]:
+    """Enough pictures to cross-fit, their groups, and the picture of `good` that each is or is a copy of."""
+    count, alike = len(good), len(groups.unique()) == 1
+    origins = torch.arange(count + LEAST_PICTURES if alike else max(count, LEAST_PICTURES)) % count
+    if len(origins) > count:
+        good = Features.join([good, encode(jittered(good.pixels[origins[count:]]))])
+    groups = groups[origins]
+    if alike:
+        # Nothing else can be held out, so the copies stand in for other parts.
+        groups[count:] = torch.arange(1, LEAST_PICTURES + 1)
+    return good, groups, origins
 
 
 def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:

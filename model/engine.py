@@ -43,12 +43,10 @@ class Engine:
         self.dtype: torch.dtype = getattr(torch, precision)
         self.batch_size = settings.batch_size or _BATCH_SIZES[self.device.type]
         self.name = f"{self.device.type} {precision}"
-        self._weights = settings.weights
+        self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
-        cuda = self.device.type == "cuda"
-        hardware = (
-            torch.cuda.get_device_name(self.device) if cuda else f"{torch.get_num_threads()} CPU threads"
-        )
+        cuda, threads = self.device.type == "cuda", f"{torch.get_num_threads()} CPU threads"
+        hardware = torch.cuda.get_device_name(self.device) if cuda else threads
         log.info("Scoring on %s in %s", hardware, precision)
 
     def backbone(self, preset: Preset) -> Backbone:
@@ -80,8 +78,8 @@ class Engine:
 
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:
-            self._encoders[name, depth] = Encoder(load_weights(name, depth, self._weights)).to(
-                self.device, self.dtype
+            self._encoders[name, depth] = Encoder(
+                load_weights(name, depth, self.weights), self.device, self.dtype
             )
         return self._encoders[name, depth]
 

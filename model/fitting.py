@@ -1,6 +1,7 @@
 """From the features of good pictures to a calibrated model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from normalworld.images import Framing
 from normalworld.model import calibration
 from normalworld.model.alterations import GRADES, artificial_defects, jittered
-from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, near_copies, select
+from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, near_copies, padded, select
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features, evenly
 from normalworld.model.model import Card, Model, Outlier
@@ -17,8 +18,6 @@ from normalworld.model.presets import PRESETS
 from normalworld.progress import Progress, silent
 from normalworld.recipe import Recipe
 
-# Fewer pictures than this are made up to it with jittered copies: a spread needs more than one or two.
-LEAST_PICTURES = 20
 _PROBES = 8
 # A picture this many standardised scores above the median is taken for a defect in the wrong folder.
 _OUTLIER = 6.0
@@ -52,14 +51,7 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
     kinds = [kind for kind in preset.terms if kind.applies(good, groups)]
     challenge = artificial_defects(good.pixels)
     defects = engine.encode(extractor, challenge.pixels)
-    # Each picture of `good` is this example, or a copy of it.
-    origins = torch.arange(max(count, LEAST_PICTURES) if distinct > 1 else count + LEAST_PICTURES) % count
-    if len(origins) > count:
-        good = Features.join([good, engine.encode(extractor, jittered(good.pixels[origins[count:]]))])
-    groups = groups[origins]
-    if distinct == 1:
-        # Nothing else can be held out, so the copies stand in for other parts.
-        groups[count:] = torch.arange(1, LEAST_PICTURES + 1)
+    good, groups, origins = padded(good, groups, partial(engine.encode, extractor))
     advance(1)
 
     scored_groups = torch.cat([groups, groups[challenge.sources]])

@@ -1,4 +1,4 @@
-"""The paper's six energies: each is the mean squared z-score of a state of the picture (equations 7 to 12)."""
+"""The paper's six energies (equations 7 to 12): each is the mean squared z-score of a picture's state."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -64,7 +64,7 @@ class Scorer:
         self.batch_size = engine.batch_size
         shape = (card.framing.height, card.framing.width, 3)
         cuda = engine.device.type == "cuda"
-        self._run = (
+        self.run = (
             Graphed(self._forward, shape, self.batch_size, engine.device) if cuda else self._run_plainly
         )
         if engine.name != card.fitted_on:
@@ -72,7 +72,7 @@ class Scorer:
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
         """Score at most `batch_size` pictures."""
-        table, heat, *features = self._run(pictures)
+        table, heat, *features = self.run(pictures)
         return Scored([self._finding(row) for row in table.tolist()], Features(*features), heat)
 
     def rescore(self, features: Features) -> Scored:
@@ -136,5 +136,5 @@ class Scorer:
         if not abs(shift) <= _PROBE_TOLERANCE:
             raise ModelError(
                 f"the model was fitted on {self.card.fitted_on}, and {here} moves its scores by {shift:+.2f}, "
-                "which would change its false-reject rate: use the precision of the fit, or fit the line here"
+                "which would change its false-reject rate: use the fit's precision, or fit the line here"
             )

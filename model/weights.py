@@ -12,7 +12,7 @@ from torch import Tensor
 
 from normalworld.errors import WeightsError
 
-_FILES = ("config.json", "model.safetensors")
+FILES = ("config.json", "model.safetensors")
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,15 @@ class Weights:
         return digest.hexdigest()
 
 
+def locate(network: str, folder: Path | None) -> list[Path]:
+    """Its two files, in `folder/<its last name>`, or else in the hub's cache, downloading them once."""
+    return [
+        folder / network.rpartition("/")[2] / name if folder else _from_hub(network, name) for name in FILES
+    ]
+
+
 def load_weights(encoder: str, depth: int, folder: Path | None) -> Weights:
-    """Read `encoder` from `folder/<its last name>`, or else from the hub's cache, downloading it once."""
-    config, checkpoint = (
-        folder / encoder.rpartition("/")[2] / name if folder else _from_hub(encoder, name) for name in _FILES
-    )
+    config, checkpoint = locate(encoder, folder)
     try:
         heads = json.loads(config.read_bytes())["num_attention_heads"]
         with safe_open(checkpoint, framework="pt") as file:
@@ -45,7 +49,7 @@ def load_weights(encoder: str, depth: int, folder: Path | None) -> Weights:
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise WeightsError(
             f"cannot read the encoder in {config.parent} ({error}): "
-            f"the folder must hold {' and '.join(_FILES)} of {encoder}"
+            f"the folder must hold {' and '.join(FILES)} of {encoder}"
         ) from error
     return Weights(tensors, heads, depth)
 
@@ -63,6 +67,6 @@ def _from_hub(encoder: str, name: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(encoder, name))
     except Exception as error:  # the hub's errors and those of its HTTP client share no base class
         raise WeightsError(
-            f"cannot download {encoder} ({error}). Without the model hub, put its {' and '.join(_FILES)} in "
+            f"cannot download {encoder} ({error}). Without the model hub, put its {' and '.join(FILES)} in "
             f"FOLDER/{encoder.rpartition('/')[2]} and set NORMALWORLD_WEIGHTS=FOLDER"
         ) from error

@@ -1,0 +1,29 @@
+"""Markdown tables, and figures held against their targets."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._rows: list[tuple[str, float, str, bool]] = []
+
+    def at_least(self, what: str, measured: float, target: float) -> None:
+        self._rows.append((what, measured, f"at least {target:g}", measured >= target))
+
+    def at_most(self, what: str, measured: float, target: float) -> None:
+        self._rows.append((what, measured, f"at most {target:g}", measured <= target))
+
+    def conclude(self, *, binding: bool = True) -> None:
+        rows = (
+            [what, f"{measured:,.2f}", target, "met" if met else "MISSED"]
+            for what, measured, target, met in self._rows
+        )
+        table(["what", "measured", "target", ""], rows)
+        sys.exit(binding and not all(met for *_, met in self._rows))

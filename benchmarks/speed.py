@@ -1,0 +1,231 @@
+"""Time normalworld on this machine's CPU or GPU, beside a plain loop and anomalib. Prints Markdown tables.
+
+    python benchmarks/speed.py [--peers PYTHON] [--only PART...] [--presets P...]
+
+PYTHON is that of an environment with anomalib. The exit code is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import numpy as np
+import torch
+from bench import TRAINING_PICTURES, Bench, seconds
+from PIL import Image
+from reporting import Targets, table
+from stream import kafka
+
+from normalworld.api.inspector import Inspector
+from normalworld.images import decode
+from normalworld.model.examples import read_examples
+from normalworld.model.graphs import Graphed
+from normalworld.model.presets import PRESETS
+from normalworld.recipe import PresetName, Recipe
+from normalworld.settings import load_settings
+
+INPUTS = [(0.3, "jpg"), (5.0, "jpg"), (20.0, "jpg"), (1.0, "png"), (5.0, "png"), (1.0, "bmp"), (20.0, "bmp")]
+
+
+class Stages(NamedTuple):
+    """Seconds a picture. `whole` is from pixels on the device to scores on the host, in full batches."""
+
+    operations: float
+    decode: float
+    encoder: float
+    whole: float
+    alone: float
+
+
+def time_stages(bench: Bench, preset: PresetName) -> Stages:
+    engine, scorer = bench.inspector.engine, bench.inspector.lines.live(bench.line(preset)).scorer
+    data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, engine.batch_size
+    pictures = [decode(path.read_bytes(), framing) for path in bench.files(batch)]
+    pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
+    extractor = engine.extractor(scorer.card.backbone, framing)
+    tokens, channels = extractor.positions.shape
+    scorer(pictures)
+
+    def score(count: int) -> object:
+        return (
+            scorer.run.replay(count)[0].cpu() if isinstance(scorer.run, Graphed) else scorer(pictures[:count])
+        )
+
+    return Stages(
+        operations=max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels),
+        decode=seconds(lambda: decode(data, framing)),
+        encoder=seconds(lambda: extractor(pixels)) / batch,
+        whole=seconds(partial(score, batch)) / batch,
+        alone=seconds(partial(score, 1)),
+    )
+
+
+def stages(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
+    engine, side = bench.inspector.engine, 8192 if bench.on_gpu else 2048
+    matrix = torch.randn(side, side).to(engine.device, engine.dtype)
+    limit = 2 * side**3 / seconds(lambda: matrix @ matrix)
+    print(f"The limit: a large matrix product on {engine.name} runs at {limit / 1e9:,.0f} GFLOP/s.\n")
+    timed = {preset: time_stages(bench, preset) for preset in presets}
+    shares = {preset: found.operations / found.encoder / limit for preset, found in timed.items()}
+    table(
+        ["ms a picture", "decode", "encoder", "with energies", "alone in its batch", "GFLOP", "of the limit"],
+        (
+            [
+                f"`{preset}`",
+                *(f"{1000 * spent:.3g}" for spent in times),
+                f"{work / 1e9:.1f}",
+                f"{shares[preset]:.0%}",
+            ]
+            for preset, (work, *times) in timed.items()
+        ),
+    )
+    if "default" in timed and bench.on_gpu:
+        targets.at_least(
+            "`default`, pixels on the card to scores, a second", 1 / timed["default"].whole, 15_000
+        )
+        targets.at_most("`default`, a single picture on the card, ms", 1000 * timed["default"].alone, 1)
+    elif "default" in timed:
+        targets.at_least("`default`, encoder against the limit, %", 100 * shares["default"], 70)
+    return {preset: 1 / found.whole for preset, found in timed.items()}
+
+
+def plain_loop(bench: Bench, preset: PresetName, count: int) -> float:
+    """Pictures a second from file to tokens, in float32 `transformers`, stopping at the same layer."""
+    from transformers import AutoModel
+
+    engine, weights, spec = bench.inspector.engine, bench.inspector.settings.weights, PRESETS[preset]
+    framing = bench.inspector.lines.live(bench.line(preset)).scorer.card.framing
+    model = AutoModel.from_pretrained(
+        weights / Path(spec.encoder).name if weights else spec.encoder, dtype=torch.float32
+    )
+    model.encoder.layer = model.encoder.layer[: max(spec.layers)]
+    model, paths = model.to(engine.device), bench.files(count)
+
+    def loop() -> None:
+        for path in paths:
+            picture = (
+                Image.open(path)
+                .convert("RGB")
+                .resize((framing.width, framing.height), Image.Resampling.BICUBIC)
+            )
+            pixels = torch.tensor(np.asarray(picture), device=engine.device).permute(2, 0, 1)[None]
+            with torch.inference_mode():
+                model((pixels / 255 - 0.45) / 0.225).last_hidden_state.cpu()
+
+    return count / seconds(loop, repeats=3)
+
+
+def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
+    rates, rows = {}, []
+    for preset in presets:
+        count = 10_000 if bench.on_gpu else 150 if preset == "fast" else 60
+        rates[preset] = float(np.median([bench.inspect_rate(bench.line(preset), count) for _ in range(3)]))
+        plain = plain_loop(bench, preset, 50 if bench.on_gpu else 8)
+        rows.append([f"`{preset}`", f"{rates[preset]:,.1f}", f"{plain:,.1f}"])
+        targets.at_least(f"`{preset}` against the plain loop", rates[preset] / plain, 2)
+    table(["1 Mpx JPEG, pictures a second", "file to stored verdict", "plain loop, file to tokens"], rows)
+    if bench.on_gpu and "default" in rates:
+        targets.at_least("`default`, JPEG to stored verdict, a second", rates["default"], 3000)
+    return rates
+
+
+def inputs(bench: Bench, presets: list[PresetName]) -> None:
+    def rate(preset: PresetName, megapixels: float, suffix: str) -> str:
+        count = round(3000 / max(megapixels, 1)) if bench.on_gpu else 30
+        return f"{bench.inspect_rate(bench.line(preset), count, megapixels, suffix):,.1f}"
+
+    header = ["pictures a second", *(f"{size:g} Mpx {suffix.upper()}" for size, suffix in INPUTS)]
+    table(header, [[f"`{preset}`", *(rate(preset, *each) for each in INPUTS)] for preset in presets])
+
+
+def peers(bench: Bench, python: str, ours: dict[str, float], targets: Targets) -> None:
+    script = Path(__file__).with_name("peers.py")
+    output = subprocess.run([python, script, bench.files(1)[0]], check=True, stdout=subprocess.PIPE).stdout
+    theirs = json.loads(output.splitlines()[-1])
+    rows = (
+        [name, f"{rate:,.1f}", *(f"{own / rate:.2f}" for own in ours.values())]
+        for name, rate in theirs.items()
+    )
+    table(["anomalib", "pictures a second", *(f"`{preset}` against it" for preset in ours)], rows)
+    for preset, what, chosen in (
+        ("default", "PyTorch peer", [name for name in theirs if "PyTorch" in name]),
+        (
+            "default",
+            "PatchCore or AnomalyDINO",
+            [name for name in theirs if name.startswith(("Patch", "Anomaly"))],
+        ),
+        ("fast", "peer", list(theirs)),
+    ):
+        if preset in ours:
+            targets.at_least(
+                f"`{preset}` against the fastest {what}", ours[preset] / max(map(theirs.get, chosen)), 2
+            )
+
+
+def fitting(bench: Bench, targets: Targets) -> None:
+    paths = bench.originals(TRAINING_PICTURES)
+    bench.line("default")
+    start = time.perf_counter()
+    read_examples(bench.inspector.engine, Recipe(), paths)
+    encoded = time.perf_counter()
+    bench.inspector.fit("fitted", paths)
+    encoding, whole = encoded - start, time.perf_counter() - encoded
+    print(
+        f"`fit` on {len(paths)} pictures takes {whole:.1f} s; reading and encoding them, {encoding:.1f} s.\n"
+    )
+    targets.at_most("`fit` against encoding", whole / encoding, 1.5)
+
+
+def start_up(bench: Bench, targets: Targets) -> None:
+    store = ["--store", str(bench.inspector.store.root)]
+    for what, arguments, target in (
+        ("`--help`", ["--help"], 0.3),
+        ("`sql`", ["sql", "SELECT count(*) FROM inspections", *store], 0.7),
+        (
+            "the first verdict",
+            ["inspect", bench.line("default"), str(bench.files(1)[0]), "--dry-run", *store],
+            5,
+        ),
+    ):
+        command = [sys.executable, "-m", "normalworld.cli", *arguments]
+        spent = seconds(partial(subprocess.run, command, check=True, capture_output=True), repeats=3)
+        targets.at_most(f"start-up to {what}, s", spent, target)
+
+
+def main() -> None:
+    parts = ["stages", "worker", "inputs", "fit", "start", "kafka"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", metavar="PYTHON")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--presets", nargs="+", choices=get_args(PresetName), default=list(get_args(PresetName))
+    )
+    asked, targets = parser.parse_args(), Targets()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Inspector(load_settings(store=Path(scratch, "store"))) as inspector,
+    ):
+        bench = Bench(inspector, Path(scratch))
+        on_device = stages(bench, asked.presets, targets) if "stages" in asked.only else {}
+        from_files = worker(bench, asked.presets, targets) if "worker" in asked.only else {}
+        if asked.peers:
+            peers(bench, asked.peers, on_device if bench.on_gpu else from_files, targets)
+        if "inputs" in asked.only:
+            inputs(bench, asked.presets)
+        if "fit" in asked.only:
+            fitting(bench, targets)
+        if "start" in asked.only:
+            start_up(bench, targets)
+        if "kafka" in asked.only:
+            kafka(bench, targets)
+    targets.conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Fitting and scoring with real weights, on simulated trays, at a small resolution to be quick."""
+
+import io
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import ndimage
+
+from normalworld.errors import ModelError
+from normalworld.images import Survey, decode
+from normalworld.messages import ENERGIES
+from normalworld.model import archive
+from normalworld.model.crossfit import near_copies
+from normalworld.model.engine import Engine
+from normalworld.model.examples import read_examples
+from normalworld.model.fitting import fit
+from normalworld.model.model import CARD_FILE, Model
+from normalworld.model.presets import choose_framing
+from normalworld.model.scorer import Scorer
+from normalworld.producers.simulated import PackingLine
+from normalworld.recipe import Recipe
+from normalworld.settings import Settings
+
+TRAYS = PackingLine(seed=7)
+RECIPE = Recipe(preset="fast")
+GOOD, STRAYS = 50, ("missing", "misplaced")
+
+
+def examples_of(engine, folder, pictures, recipe=RECIPE):
+    paths = [folder / f"{number:03}.jpg" for number in range(len(pictures))]
+    for path, picture in zip(paths, pictures, strict=True):
+        path.write_bytes(picture)
+    return read_examples(engine, recipe, paths)
+
+
+def edited(picture, edit):
+    levels = np.asarray(Image.open(io.BytesIO(picture))).astype(float)
+    encoded = io.BytesIO()
+    Image.fromarray(edit(levels).clip(0, 255).astype(np.uint8)).save(encoded, "JPEG", quality=90)
+    return encoded.getvalue()
+
+
+def findings_of(scorer, pictures):
+    return scorer.findings([decode(picture, scorer.card.framing) for picture in pictures])
+
+
+def scores_of(scorer, pictures):
+    return np.array([finding.score for finding in findings_of(scorer, pictures)])
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return Engine(Settings(batch_size=4))
+
+
+@pytest.fixture(scope="module")
+def examples(engine, tmp_path_factory):
+    """Good trays, and two defective ones that strayed into their folder."""
+    pictures = [TRAYS.picture(number, defect) for number, defect in enumerate([None] * GOOD + list(STRAYS))]
+    return examples_of(engine, tmp_path_factory.mktemp("good"), pictures)
+
+
+@pytest.fixture(scope="module")
+def model(engine, examples):
+    return fit(engine, RECIPE, examples).model
+
+
+@pytest.fixture(scope="module")
+def scorer(engine, model):
+    return Scorer(engine, model)
+
+
+@pytest.fixture(scope="module")
+def fresh():
+    return [TRAYS.picture(number) for number in range(1000, 1040)]
+
+
+def test_fresh_good_parts_pass_and_carry_every_energy(scorer, fresh):
+    findings = findings_of(scorer, fresh)
+    assert sum(finding.score > scorer.card.threshold for finding in findings) <= 2
+    assert tuple(findings[0].energies) == ENERGIES
+
+
+def test_defects_among_the_good_pictures_are_named_and_do_not_blind_the_model(scorer):
+    left_out = {outlier.picture for outlier in scorer.card.outliers if outlier.left_out}
+    assert left_out == {"050.jpg", "051.jpg"}
+    defective = [TRAYS.picture(2000 + number, defect) for number in range(6) for defect in (*STRAYS, "extra")]
+    assert (scores_of(scorer, defective) > scorer.card.threshold).all()
+    assert not scorer.card.blind
+
+
+def test_a_decision_names_the_place_of_a_spot(scorer, fresh):
+    def spot(levels):
+        levels[330:350, 60:80] = (250, 20, 250)
+        return levels
+
+    (finding,) = findings_of(scorer, [edited(fresh[0], spot)])
+    assert finding.score > scorer.card.threshold
+    assert finding.regions[0].name == "row 4, column 1"
+    assert finding.regions[0].box == (0, 0.75, 0.25, 1)
+
+
+def test_a_score_does_not_depend_on_its_batch(scorer, fresh):
+    alone = np.concatenate([scores_of(scorer, [picture]) for picture in fresh[:6]])
+    np.testing.assert_allclose(scores_of(scorer, fresh[5::-1])[::-1], alone, atol=0.1)
+
+
+def test_a_model_scores_alike_from_its_files(engine, model, scorer, fresh):
+    loaded = Scorer(engine, Model.from_files(model.to_files()))
+    np.testing.assert_allclose(scores_of(loaded, fresh[:4]), scores_of(scorer, fresh[:4]), atol=1e-3)
+
+
+def test_a_model_of_a_later_release_is_refused(model):
+    files = model.to_files()
+    files[CARD_FILE] = json.dumps(json.loads(files[CARD_FILE]) | {"novelty": 1}).encode()
+    with pytest.raises(ModelError, match=r"later release.*novelty"):
+        Model.from_files(files)
+
+
+def test_another_precision_gives_the_same_scores_or_is_refused(engine, model, scorer, fresh):
+    other = Engine(Settings(precision="float32" if engine.dtype != torch.float32 else "bfloat16"))
+    shifts = scores_of(Scorer(other, model), fresh[:12]) - scores_of(scorer, fresh[:12])
+    assert abs(shifts.mean()) < 0.15
+
+    probe_scores = tuple(score + 1 for score in model.card.probe_scores)
+    with pytest.raises(ModelError, match="would change its false-reject rate"):
+        Scorer(other, replace(model, card=model.card.model_copy(update={"probe_scores": probe_scores})))
+
+
+def test_other_weights_are_refused(engine, model):
+    backbone = model.card.backbone.model_copy(update={"digest": "0" * 64})
+    with pytest.raises(ModelError, match="supply the same weights"):
+        Scorer(engine, replace(model, card=model.card.model_copy(update={"backbone": backbone})))
+
+
+def test_the_stored_examples_fit_the_same_model_again(engine, examples, scorer, fresh):
+    stored = archive.unpack(archive.pack(examples), examples.framing, engine)
+    again = Scorer(engine, fit(engine, RECIPE, stored).model)
+    assert stored.names == examples.names
+    assert again.card.threshold == pytest.approx(scorer.card.threshold, rel=0.2)
+    assert np.corrcoef(scores_of(again, fresh), scores_of(scorer, fresh))[0, 1] > 0.85
+
+
+def test_scoring_never_reads_a_value_on_the_host(model, examples):
+    """Tensors on the meta device have no values, so this is what a CUDA graph demands."""
+    features = examples.features[:3]
+    features = type(features)(*(tensor.to("meta") for tensor in vars(features).values()))
+    for term in model.terms:
+        blank = type(term)(**{name: tensor.to("meta") for name, tensor in term.tensors().items()})
+        assert {evidence.energy.shape for evidence in blank(features).values()} == {(3,)}
+
+
+def test_near_copies_are_held_out_together_whatever_their_names(engine, tmp_path, fresh):
+    rng = np.random.default_rng(0)
+
+    def retake(levels):
+        return np.roll(levels, rng.integers(-1, 2, 2), (0, 1)) * rng.normal(1, 0.01) + rng.normal(
+            0, 2, levels.shape
+        )
+
+    scenes = rng.permutation(np.repeat(np.arange(14), 4))
+    examples = examples_of(engine, tmp_path, [edited(TRAYS.picture(scene), retake) for scene in scenes])
+    groups = near_copies(examples.features).tolist()
+    assert len(set(zip(groups, scenes, strict=True))) == len(set(groups)) == 14
+    scorer = Scorer(engine, fit(engine, RECIPE, examples).model)
+    assert scorer.card.distinct_pictures == 14
+    assert (scores_of(scorer, fresh) > scorer.card.threshold).sum() <= 3
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_fitting_works_from_one_picture_up(engine, tmp_path, preset, count):
+    recipe = Recipe(preset=preset, resolution=112)
+    pictures = [TRAYS.picture(number) for number in range(count)]
+    scorer = Scorer(engine, fit(engine, recipe, examples_of(engine, tmp_path, pictures, recipe)).model)
+    same, flipped = scores_of(scorer, [pictures[0], edited(pictures[0], lambda levels: levels[::-1, ::-1])])
+    assert same <= scorer.card.threshold
+    assert flipped > same + 3
+    assert (scorer.card.false_reject_rate_at_most == 1) == (count == 1)
+
+
+def test_pictures_with_nothing_in_common_give_a_blind_model(engine, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def anything(levels):
+        blots = ndimage.gaussian_filter(rng.normal(size=levels.shape), (*rng.uniform(2, 20, 2), 0))
+        return rng.uniform(60, 200, 3) + (blots / blots.std()).clip(-1, 1) * rng.uniform(10, 100)
+
+    recipe = Recipe(preset="fast", resolution=112)
+    pictures = [edited(TRAYS.picture(0), anything) for _ in range(20)]
+    assert fit(engine, recipe, examples_of(engine, tmp_path, pictures, recipe)).model.card.blind
+
+
+@pytest.mark.parametrize("aspect", [0.05, 0.5, 0.75, 1, 16 / 9, 6, 200])
+def test_framing_keeps_the_aspect_ratio_and_the_budget(aspect):
+    framing = choose_framing(Recipe(), [Survey(aspect, None)])
+    assert 0.85 < framing.width * framing.height / 336**2 < 1.12
+    assert min(framing.width, framing.height) >= 56
+    if 0.05 <= aspect <= 6:
+        assert framing.width / framing.height == pytest.approx(aspect, rel=0.05)
