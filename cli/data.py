@@ -66,6 +66,10 @@ def evaluate(
     from normalworld.evaluation.evaluate import evaluate
     from normalworld.model.engine import Engine
 
+    if report:
+        from normalworld.evaluation.report import check_report, write_report
+
+        check_report(report)
     engine = Engine(options.settings(device=device))
     with progress_bars() as progress:
         result = evaluate(engine, recipe, pictures, progress)
@@ -74,8 +78,6 @@ def evaluate(
     else:
         say(*reports.evaluation(result))
     if report:
-        from normalworld.evaluation.report import write_report
-
         with progress_bars() as progress:
             write_report(engine, pictures, result, report, progress)
         complain(f"The studies are in {report}")

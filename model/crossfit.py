@@ -36,7 +36,7 @@ def near_copies(good: Features) -> Tensor:
 def padded(
     good: Features, groups: Tensor, encode: Callable[[Tensor], Features]
 ) -> tuple[Features, Tensor, Tensor]:
-    """Enough pictures to cross-fit, their groups, and the picture of `good` that each is or is a copy of."""
+    """Enough pictures to cross-fit, their groups, and the picture of `good` that each comes from."""
     count, alike = len(good), len(groups.unique()) == 1
     origins = torch.arange(count + LEAST_PICTURES if alike else max(count, LEAST_PICTURES)) % count
     if len(origins) > count:

@@ -57,8 +57,8 @@ class Engine:
         encoder = self._encoder(backbone.encoder, max(backbone.layers))
         if encoder.digest != backbone.digest:
             raise ModelError(
-                f"the model was fitted with {backbone.encoder} of hash {backbone.digest[:12]}, but the weights "
-                f"here have the hash {encoder.digest[:12]}: supply the same weights, or fit the line again"
+                f"the model was fitted with {backbone.encoder} of hash {backbone.digest[:12]}, but here its "
+                f"hash is {encoder.digest[:12]}: supply the same weights, or fit the line again"
             )
         return Extractor(
             encoder, encoder.positions(framing.height // PATCH, framing.width // PATCH), backbone.layers

@@ -21,7 +21,7 @@ class Dense:
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._packed:
-            after = ("gelu", [], "none") if self._gelu else ("none", [], "")
+            after = ("gelu", (), "none") if self._gelu else ("none", (), "")
             output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, *after)
             return output
         rows = functional.linear(rows, self._weight, self._bias)

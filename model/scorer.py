@@ -135,6 +135,6 @@ class Scorer:
         shift = float(np.mean(scores) - np.mean(self.card.probe_scores))
         if not abs(shift) <= _PROBE_TOLERANCE:
             raise ModelError(
-                f"the model was fitted on {self.card.fitted_on}, and {here} moves its scores by {shift:+.2f}, "
+                f"the model was fitted on {self.card.fitted_on}; {here} moves its scores by {shift:+.2f}, "
                 "which would change its false-reject rate: use the fit's precision, or fit the line here"
             )
