@@ -53,7 +53,7 @@ class Explanation:
 
 
 def explain(inspector: Inspector, line: str, picture: str) -> Explanation:
-    """Of a file, under the live model; or of the latest image with this id, under the model that judged it."""
+    """Of a file, by the live model; or of the latest image with this id, by the model that judged it."""
     engine = inspector.engine
     try:
         data = Path(picture).read_bytes()
@@ -92,14 +92,11 @@ def _assemble(
     distances = (examples.features.keys(centre) - features.keys(centre)).norm(dim=1)
     doubted = {outlier.picture for outlier in card.outliers}
     nearest = next(index for index in distances.argsort().tolist() if examples.names[index] not in doubted)
+    why = f"{_MEANINGS[finding.branch]} ({finding.branch}), at {finding.regions[0].name}"
     figures = f"score {finding.score:.2f}, threshold {card.threshold:.2f}, version {version}"
     return Explanation(
         name=name,
-        summary=(
-            f"accept ({figures})"
-            if finding.score <= card.threshold
-            else f"reject ({figures}): {_MEANINGS[finding.branch]} ({finding.branch}), at {finding.regions[0].name}"
-        ),
+        summary=(f"accept ({figures})" if finding.score <= card.threshold else f"reject ({figures}): {why}"),
         score=finding.score,
         threshold=card.threshold,
         picture=shown,

@@ -122,7 +122,8 @@ def plain_loop(bench: Bench, preset: PresetName, count: int) -> float:
 
 
 def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
-    rates, rows = {}, []
+    rates: dict[str, float] = {}
+    rows = []
     for preset in presets:
         count = 10_000 if bench.on_gpu else 150 if preset == "fast" else 60
         rates[preset] = float(np.median([bench.inspect_rate(bench.line(preset), count) for _ in range(3)]))

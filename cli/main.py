@@ -38,6 +38,8 @@ for command in (
 
 
 def main() -> None:
+    # torch's threads spin 30 times as long by default, which starves workers that share their cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     log = logging.getLogger("normalworld")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normalworld.model.alterations import jittered
 from normalworld.model.features import Features
+from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.term import Term
 
 FOLDS = 5
@@ -16,7 +17,6 @@ LEAST_PICTURES = 20
 _NEAR_COPY = 0.6
 # The neighbour that sets "usually" is this share of the pictures away: past the copies, within the variant.
 _REFERENCE_SHARE = 1 / 6
-_CPU_BATCH = 2
 
 
 def near_copies(good: Features) -> Tensor:
@@ -49,8 +49,9 @@ def padded(
 
 
 def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:
-    batches = list(features.batches(_CPU_BATCH if features.tokens.is_cpu else 32))
-    scored = [[term(batch) for batch in batches] for term in terms]
+    device = features.tokens.device
+    pieces = list(features.batches(piece_size(device)))
+    scored = [side_by_side(term, pieces, device) for term in terms]
     return {
         name: torch.cat([part[name].energy for part in parts]).cpu() for parts in scored for name in parts[0]
     }

@@ -11,6 +11,7 @@ from normalworld.errors import ModelError, SettingsError
 from normalworld.images import Framing
 from normalworld.model.encoder import PATCH, Encoder
 from normalworld.model.features import Features
+from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
@@ -18,8 +19,7 @@ from normalworld.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# On a CPU, larger batches fall out of the cache and only add latency.
-_BATCH_SIZES = {"cpu": 2, "cuda": 64}
+_GPU_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ class Engine:
         self.device = _choose_device(settings.device)
         precision = _choose_precision(self.device) if settings.precision == "auto" else settings.precision
         self.dtype: torch.dtype = getattr(torch, precision)
-        self.batch_size = settings.batch_size or _BATCH_SIZES[self.device.type]
+        cuda, threads = self.device.type == "cuda", torch.get_num_threads()
+        self.batch_size = settings.batch_size or (_GPU_BATCH if cuda else threads)
         self.name = f"{self.device.type} {precision}"
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
-        cuda, threads = self.device.type == "cuda", f"{torch.get_num_threads()} CPU threads"
-        hardware = torch.cuda.get_device_name(self.device) if cuda else threads
+        hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
         log.info("Scoring on %s in %s", hardware, precision)
 
     def backbone(self, preset: Preset) -> Backbone:
@@ -68,13 +68,15 @@ class Engine:
         self, extractor: Extractor, pixels: Tensor, advance: Callable[[int], None] | None = None
     ) -> Features:
         """The features of any number of pictures, on the device."""
-        pixels = pixels.to(self.device)
-        parts = []
-        for batch in pixels.split(self.batch_size):
-            parts.append(extractor(batch))
+
+        def extract(piece: Tensor) -> Features:
+            features = extractor(piece)
             if advance:
-                advance(len(batch))
-        return Features.join(parts)
+                advance(len(piece))
+            return features
+
+        pieces = pixels.to(self.device).split(piece_size(self.device))
+        return Features.join(side_by_side(extract, pieces, self.device))
 
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:

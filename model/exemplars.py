@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, contrast, evenly
+from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.term import Evidence, Term
 
 NEIGHBOURS = 8
@@ -136,8 +137,11 @@ class Exemplars(Term):
             whitenings=torch.empty(0),
             importance=detail**_DETAIL_POWER,
         )
-        chunks = zip(probes.split(4), index.split(4), weights.split(4), strict=True)
-        leftovers = torch.cat([unwhitened._leftovers(*chunk) for chunk in chunks], dim=1)
+        pieces = torch.arange(len(probes)).split(piece_size(device))
+        leftovers = torch.cat(
+            side_by_side(lambda i: unwhitened._leftovers(probes[i], index[i], weights[i]), pieces, device),
+            dim=1,
+        )
         # Shrinkage is towards equal variance of the tokens' own channels, not of those of the bank.
         back = torch.linalg.inv(matching)
         whitenings = [back @ _fit_scoring(left.float() @ back, detail) for left in leftovers]

@@ -16,6 +16,7 @@ from normalworld.model.engine import Engine
 from normalworld.model.features import Features, contrast
 from normalworld.model.graphs import Graphed
 from normalworld.model.hypergraph import HYPEREDGES, incidence
+from normalworld.model.lanes import side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
@@ -89,8 +90,9 @@ class Scorer:
         ]
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
-        with torch.inference_mode():
-            return self._forward(torch.from_numpy(np.stack(pictures)))
+        pixels = torch.from_numpy(np.stack(pictures))
+        outputs = side_by_side(torch.inference_mode()(self._forward), pixels.split(1), pixels.device)
+        return tuple(map(torch.cat, zip(*outputs, strict=True)))
 
     def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features = self._extractor(pixels)

@@ -24,12 +24,12 @@ def central(row, column):
 
 
 EDGES = [
-    *(patches_where(lambda r, c, at=divmod(n, 2): (r // 4, c // 4) == at) for n in range(4)),
+    *(patches_where(lambda r, c, n=n: (r // 4, c // 4) == divmod(n, 2)) for n in range(4)),
     patches_where(central),
     patches_where(lambda r, c: not central(r, c)),
     *(patches_where(lambda r, c, n=n: r // 2 == n) for n in range(4)),
     *(patches_where(lambda r, c, n=n: c // 2 == n) for n in range(4)),
-    *(patches_where(lambda r, c, at=divmod(n, 4): (r // 2, c // 2) == at) for n in range(16)),
+    *(patches_where(lambda r, c, n=n: (r // 2, c // 2) == divmod(n, 4)) for n in range(16)),
 ]
 
 

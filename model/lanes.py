@@ -1,0 +1,46 @@
+"""Pictures side by side on a CPU, each on one core.
+
+Spreading each small operation over all cores makes them wait for each other hundreds of times a picture, and
+for far longer whenever a decoder or another process takes one of them.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
+
+
+@cache
+def _lanes(count: int) -> ThreadPoolExecutor:
+    all_started = threading.Barrier(count)
+
+    def narrow(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call takes over the process's number
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    lanes = ThreadPoolExecutor(count, "lane")
+    list(lanes.map(narrow, range(count)))
+    # Each thread has its own number, but the one set last is also that of threads to come.
+    torch.set_num_threads(count)
+    return lanes
+
+
+def side_by_side(
+    work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device
+) -> list[Result]:
+    # Too few pieces are done sooner by all cores together.
+    if device.type == "cpu" and 1 < torch.get_num_threads() < 2 * len(pieces):
+        return list(_lanes(torch.get_num_threads()).map(work, pieces))
+    return [work(piece) for piece in pieces]
+
+
+def piece_size(device: torch.device) -> int:
+    """How many pictures to take at a time. On a CPU, more fall out of a core's cache."""
+    return 1 if device.type == "cpu" else 32
