@@ -22,7 +22,7 @@ def commissioned(result: "Commissioned") -> Iterator[str]:
     )
     yield f"Threshold {card.threshold:.2f}, set to reject {100 * card.false_reject_rate:g}% of good parts."
     if card.distinct_pictures == 1:
-        yield "  One picture cannot show how good parts vary: fit on more, or expect many false rejects."
+        yield "  One picture cannot show how good parts vary: fit on more, or expect most to be rejected."
     else:
         at_most = card.false_reject_rate_at_most
         yield f"  With 90% confidence it rejects at most {at_most:.1%} of parts like these."

@@ -13,8 +13,8 @@ _TAIL_SHARE = 0.25
 # With this many scores expected above the threshold, they speak for themselves.
 _ENOUGH_ABOVE = 20
 # Scores are standardised, so the tail's scale is known roughly: as well as from this many scores.
-_PRIOR_SCORES = 3
-_PRIOR_SCALE = 0.6
+_PRIOR_SCORES = 8
+_PRIOR_SCALE = 0.55
 _DRAWS = 20_000
 
 

@@ -25,6 +25,8 @@ _COVARIANCE_TOKENS = 36_000
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
 _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
+# Added, over the square of the number of distinct pictures: a few do not show all the ways that parts vary.
+_FEW_PICTURES_SHRINKAGE = 24.0
 # In squared whitened distance, where a typical leftover is about 200.
 _TEMPERATURE = 140.0
 # Even the plainest background counts for half as much as the busiest part: 0.03 ** 0.2.
@@ -67,13 +69,18 @@ def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     return index[:, :-1], weights / weights.sum(1, keepdim=True)
 
 
-def _fit_scoring(leftovers: Tensor, detail: Tensor) -> Tensor:
-    """Whiten the leftovers of the busy patches, and as much again those that would raise false alarms."""
+def _fit_scoring(leftovers: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
+    """Whiten the leftovers of the busy patches, and as much again those that would raise false alarms.
+
+    The whitening keeps their mean square, so that energies mean the same in each fold and in the final model.
+    """
     busy = detail.square() / detail.square().mean()
-    heat = (leftovers @ _whitening(leftovers * busy.sqrt()[:, None], _SCORE_SHRINKAGE)).square().mean(2)
+    heat = (leftovers @ _whitening(leftovers * busy.sqrt()[:, None], shrinkage)).square().mean(2)
     alarming = (heat * detail**_DETAIL_POWER).square()
-    weights = busy + alarming / (alarming.mean() + 1e-12)
-    return _whitening(leftovers * weights.sqrt()[..., None], _SCORE_SHRINKAGE)
+    weighted = (leftovers * (busy + alarming / (alarming.mean() + 1e-12)).sqrt()[..., None]).flatten(0, 1)
+    whitening = _whitening(weighted, shrinkage)
+    some = weighted[evenly(len(weighted), 4096)]
+    return whitening * (some.norm() + 1e-6) / ((some @ whitening).norm() + 1e-6)
 
 
 def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -144,8 +151,11 @@ class Exemplars(Term):
         )
         # Shrinkage is towards equal variance of the tokens' own channels, not of those of the bank.
         back = torch.linalg.inv(matching)
-        whitenings = [back @ _fit_scoring(left.float() @ back, detail) for left in leftovers]
-        return replace(unwhitened, whitenings=torch.stack(whitenings))
+        shrinkage = _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / len(groups.unique()) ** 2
+        whitenings = [back @ _fit_scoring(left.float() @ back, detail, shrinkage) for left in leftovers]
+        # Energies are in per cent of the variance of the tokens.
+        unit = 10 / ((probes.float() - centre).square().mean().sqrt() + 1e-6)
+        return replace(unwhitened, whitenings=torch.stack(whitenings) * unit)
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
         keys = features.keys(self.centre)
