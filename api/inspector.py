@@ -5,6 +5,7 @@ import threading
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Self
+from weakref import WeakSet
 
 from normalworld.api.in_process import decide
 from normalworld.errors import SettingsError
@@ -31,6 +32,7 @@ class Inspector:
         self.store = Store(settings.store)
         self.engine = Engine(settings)
         self.lines = Lines(self.store.models, self.engine)
+        self._runs: WeakSet[Generator[list[Decision], None, None]] = WeakSet()
 
     def fit(
         self,
@@ -74,7 +76,9 @@ class Inspector:
         self, images: Iterable[Image], *, dry_run: bool = False
     ) -> Generator[list[Decision], None, None]:
         """Decide on images of any lines, in their order, a batch at a time. A dry run stores nothing."""
-        return decide(Worker(self.settings, self.lines, None if dry_run else self.store, Patience()), images)
+        run = decide(Worker(self.settings, self.lines, None if dry_run else self.store, Patience()), images)
+        self._runs.add(run)
+        return run
 
     def serve(self, transport: Transport, stop: threading.Event) -> None:
         """Be one of a transport's workers until `stop` is set, waiting out faults of disk and broker."""
@@ -84,6 +88,8 @@ class Inspector:
             Worker(self.settings, self.lines, self.store, Patience(stop)).run(channel, stop)
 
     def close(self) -> None:
+        for run in list(self._runs):
+            run.close()
         self.store.close()
 
     def __enter__(self) -> Self:

@@ -25,7 +25,6 @@ from stream import kafka
 from normalworld.api.inspector import Inspector
 from normalworld.images import decode
 from normalworld.model.examples import read_examples
-from normalworld.model.graphs import Graphed
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
 from normalworld.settings import load_settings
@@ -45,7 +44,7 @@ class Stages(NamedTuple):
 
 def time_stages(bench: Bench, preset: PresetName) -> Stages:
     engine, scorer = bench.inspector.engine, bench.inspector.lines.live(bench.line(preset)).scorer
-    data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, engine.batch_size
+    data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, scorer.batch_size
     pictures = [decode(path.read_bytes(), framing) for path in bench.files(batch)]
     pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
     extractor = engine.extractor(scorer.card.backbone, framing)
@@ -53,9 +52,7 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     scorer(pictures)
 
     def score(count: int) -> object:
-        return (
-            scorer.run.replay(count)[0].cpu() if isinstance(scorer.run, Graphed) else scorer(pictures[:count])
-        )
+        return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer(pictures[:count])
 
     return Stages(
         operations=max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels),

@@ -25,6 +25,10 @@ class StoreError(NormalworldError):
     """The store cannot be read or written. This is never a picture's verdict."""
 
 
+class DamageError(StoreError):
+    """A file of the store is damaged, which waiting will not mend."""
+
+
 class QueryError(NormalworldError):
     """DuckDB refused a query."""
 

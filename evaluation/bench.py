@@ -11,10 +11,11 @@ from torch import Tensor
 from normalworld.evaluation.dataset import GOOD, Dataset
 from normalworld.evaluation.metrics import Ranking, rank
 from normalworld.evaluation.world import Basis, World
-from normalworld.model.crossfit import near_copies, padded
+from normalworld.model.crossfit import padded
 from normalworld.model.engine import Engine
 from normalworld.model.examples import read_examples, read_features
 from normalworld.model.features import Features
+from normalworld.model.near_copies import near_copies
 from normalworld.model.presets import PRESETS
 from normalworld.progress import Progress, silent
 from normalworld.recipe import Recipe

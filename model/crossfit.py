@@ -13,24 +13,6 @@ from normalworld.model.term import Term
 FOLDS = 5
 # Fewer pictures than this are made up to it with jittered copies: a spread needs more than one or two.
 LEAST_PICTURES = 20
-# Pictures are near copies if they are this much closer than a picture and its near neighbours usually are.
-_NEAR_COPY = 0.6
-# The neighbour that sets "usually" is this share of the pictures away: past the copies, within the variant.
-_REFERENCE_SHARE = 1 / 6
-
-
-def near_copies(good: Features) -> Tensor:
-    """A group number for each picture, by content alone, since file names need not follow time."""
-    if len(good) < 3:
-        return torch.arange(len(good))
-    from scipy.cluster.hierarchy import fcluster, linkage  # only `fit` waits for scipy
-
-    keys = good.keys(good.tokens[0].float().mean(0))
-    distances = torch.cdist(keys, keys).fill_diagonal_(0).double().cpu()
-    usual = distances.kthvalue(max(round(len(good) * _REFERENCE_SHARE), 2) + 1).values.median()
-    pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))].numpy()
-    clusters = fcluster(linkage(pairs, "average"), _NEAR_COPY * float(usual) + 1e-3, "distance")
-    return torch.from_numpy(clusters).long() - 1
 
 
 def padded(
@@ -50,7 +32,7 @@ def padded(
 
 def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:
     device = features.tokens.device
-    pieces = list(features.batches(piece_size(device)))
+    pieces = list(features.batches(piece_size(device, features.tokens.shape[1])))
     scored = [side_by_side(term, pieces, device) for term in terms]
     return {
         name: torch.cat([part[name].energy for part in parts]).cpu() for parts in scored for name in parts[0]
@@ -67,7 +49,7 @@ def cross_fit(
 ) -> dict[str, Tensor]:
     """The energies of `scored`, each from statistics fitted on the folds of `good` that lack its group."""
     energies: dict[str, Tensor] = {}
-    # Groups are numbered along the tree of likeness, so taking them in turn puts each variant in each fold.
+    # Dealing the groups in turn puts each variant in each fold.
     for fold in (scored_groups % FOLDS).unique():
         seen, unseen = groups % FOLDS != fold, scored_groups % FOLDS == fold
         others = good[seen]

@@ -11,15 +11,13 @@ from normalworld.errors import ModelError, SettingsError
 from normalworld.images import Framing
 from normalworld.model.encoder import PATCH, Encoder
 from normalworld.model.features import Features
-from normalworld.model.lanes import piece_size, side_by_side
+from normalworld.model.lanes import GPU_BATCH, piece_size, side_by_side
 from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
 from normalworld.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_GPU_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Engine:
         precision = _choose_precision(self.device) if settings.precision == "auto" else settings.precision
         self.dtype: torch.dtype = getattr(torch, precision)
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
-        self.batch_size = settings.batch_size or (_GPU_BATCH if cuda else threads)
+        self.batch_size = settings.batch_size or (GPU_BATCH if cuda else threads)
         self.name = f"{self.device.type} {precision}"
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
@@ -75,7 +73,7 @@ class Engine:
                 advance(len(piece))
             return features
 
-        pieces = pixels.to(self.device).split(piece_size(self.device))
+        pieces = pixels.to(self.device).split(piece_size(self.device, len(extractor.positions)))
         return Features.join(side_by_side(extract, pieces, self.device))
 
     def _encoder(self, name: str, depth: int) -> Encoder:

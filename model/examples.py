@@ -1,5 +1,6 @@
 """From files of good pictures to their features."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -34,7 +35,9 @@ def read_examples(
     paths = [paths[index] for index in evenly(len(paths), MAX_PICTURES)]
     framing = choose_framing(recipe, _read_all(survey, paths))
     features = read_features(engine, recipe, framing, paths, progress)
-    return Examples([path.name.encode(errors="replace").decode() for path in paths], framing, features)
+    folder = os.path.commonpath([path.parent for path in paths])
+    names = [os.fsencode(path.relative_to(folder)).decode(errors="replace") for path in paths]
+    return Examples(names, framing, features)
 
 
 def read_features(

@@ -25,6 +25,8 @@ _COVARIANCE_TOKENS = 36_000
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
 _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
+# Identical pictures leave nothing over, and whitening that must not overflow float16.
+_LEAST_VARIANCE = 0.02
 # Added, over the square of the number of distinct pictures: a few do not show all the ways that parts vary.
 _FEW_PICTURES_SHRINKAGE = 24.0
 # In squared whitened distance, where a typical leftover is about 200.
@@ -41,7 +43,9 @@ _MEMORY_SHARE = 0.005
 def _whitening(rows: Tensor, shrinkage: float) -> Tensor:
     rows = rows.flatten(0, -2).float()
     variances, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
-    return (axes / (variances.clamp(min=0) + shrinkage * variances.mean() + 1e-12).sqrt()).float()  # type: ignore[no-any-return]
+    return (
+        axes / (variances.clamp(min=0) + shrinkage * variances.mean().clamp(min=_LEAST_VARIANCE)).sqrt()
+    ).float()  # type: ignore[no-any-return]
 
 
 def _detail(good: Features) -> Tensor:
@@ -65,8 +69,7 @@ def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest pictures and their weights, which fade to 0 at the next one, so that no score jumps."""
     near, index = distances.topk(min(NEIGHBOURS + 1, distances.shape[1]), largest=False)
     margin = near[:, -1:] - near[:, :-1] + 1e-6
-    weights = (4 * margin / margin[:, :1]).clamp(max=1)
-    return index[:, :-1], weights / weights.sum(1, keepdim=True)
+    return index[:, :-1], functional.normalize(margin, p=1)
 
 
 def _fit_scoring(leftovers: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
@@ -144,7 +147,7 @@ class Exemplars(Term):
             whitenings=torch.empty(0),
             importance=detail**_DETAIL_POWER,
         )
-        pieces = torch.arange(len(probes)).split(piece_size(device))
+        pieces = torch.arange(len(probes)).split(piece_size(device, patches))
         leftovers = torch.cat(
             side_by_side(lambda i: unwhitened._leftovers(probes[i], index[i], weights[i]), pieces, device),
             dim=1,

@@ -10,19 +10,22 @@ from torch import Tensor
 from normalworld.images import Framing
 from normalworld.model import calibration
 from normalworld.model.alterations import GRADES, artificial_defects, jittered
-from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, near_copies, padded, select
+from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, padded, select
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features, evenly
+from normalworld.model.fusion import Fusion
 from normalworld.model.model import Card, Model, Outlier
+from normalworld.model.near_copies import near_copies
 from normalworld.model.presets import PRESETS
 from normalworld.progress import Progress, silent
 from normalworld.recipe import Recipe
 
 _PROBES = 8
-# A picture this many standardised scores above the median is taken for a defect in the wrong folder.
-_OUTLIER = 6.0
-# If more than this share is that far out, that is how the product varies.
+# A picture this far above the median of the others is named, and one this far is taken for a defect.
+_DOUBTFUL, _DEFECTIVE = 4.5, 7.0
+# If more than this share (or two pictures) are that far out, that is how the product varies.
 _MOST_OUTLIERS = 0.08
+_LEAST_TO_COMPARE = 10
 
 
 class Examples(NamedTuple):
@@ -57,8 +60,10 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
     scored_groups = torch.cat([groups, groups[challenge.sources]])
     energies = cross_fit(kinds, good, groups, Features.join([good, defects]), scored_groups, advance)
     held_out = select(energies, slice(len(good)))
-    first_scores = preset.fusion.fit(held_out, distinct)(held_out)[:count]
-    left_out = torch.zeros(count, dtype=torch.bool) if preset.as_published else _far_out(first_scores)
+    compared = distinct >= _LEAST_TO_COMPARE and not preset.as_published
+    oddness = _oddness(preset.fusion, select(held_out, slice(count))) if compared else torch.zeros(count)
+    left_out = oddness > _DEFECTIVE
+    left_out &= left_out.sum() <= _most_outliers(count)
     kept = ~left_out[origins]
 
     fusion = preset.fusion.fit(select(held_out, kept), distinct)
@@ -89,7 +94,7 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
         outliers=tuple(
             Outlier(picture=examples.names[index], score=float(scores[index]), left_out=bool(left_out[index]))
             for index in scores[:count].argsort(descending=True).tolist()
-            if left_out[index] or (scores[index] > threshold and not preset.as_published)
+            if oddness[index] > _DOUBTFUL or (compared and scores[index] > threshold)
         ),
         artificial_defects={grade: (caught.count(grade), challenge.grades.count(grade)) for grade in GRADES},
         fitted_on=engine.name,
@@ -99,6 +104,13 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
     return Fitted(Model(card, terms, probes), select(held_out, slice(count)))
 
 
-def _far_out(scores: Tensor) -> Tensor:
-    far = scores > scores.median() + _OUTLIER
-    return far & (far.sum() <= _MOST_OUTLIERS * len(scores))
+def _most_outliers(count: int) -> int:
+    return max(2, round(_MOST_OUTLIERS * count))
+
+
+def _oddness(fusion: type[Fusion], energies: dict[str, Tensor]) -> Tensor:
+    """Each score above the median, on a scale that the oddest pictures have not stretched."""
+    count = len(next(iter(energies.values())))
+    plain = fusion.fit(energies, count)(energies).argsort()[: -_most_outliers(count)]
+    scores = fusion.fit(select(energies, plain), len(plain))(energies)
+    return scores - scores.median()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +9,23 @@ from torch import Tensor
 
 from normalworld.images import Pixels
 
+# Other threads go on working during a capture.
+_CAPTURE = "thread_local"
+
 
 @cache
-def _shared(device: torch.device) -> tuple[Any, torch.cuda.Stream]:
-    """Graphs replay one at a time, so those of all lines can share their working memory."""
-    with torch.cuda.device(device):
-        return torch.cuda.MemPool(), torch.cuda.Stream()
+def _shared(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]:
+    """Graphs replay one at a time, so those of all lines share the working memory of this one.
+
+    It does nothing but keep the pool, which torch cannot use again once its last graph has gone.
+    """
+    keeper, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    with (
+        torch.cuda.stream(stream),
+        torch.cuda.graph(keeper, stream=stream, capture_error_mode=_CAPTURE),
+    ):
+        torch.zeros(1, device=device)
+    return keeper, stream
 
 
 class Graphed:
@@ -31,7 +41,7 @@ class Graphed:
         self._staged = torch.zeros(most, *shape, dtype=torch.uint8).pin_memory()
         self.pixels = self._staged.to(device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
-        pool, stream = _shared(device)
+        keeper, stream = _shared(device)
         sizes = {most} | {2**power for power in range(most.bit_length())}
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream), torch.no_grad():
@@ -39,7 +49,7 @@ class Graphed:
             for size in sorted(sizes, reverse=True):
                 forward(self.pixels[:size])  # libraries choose kernels and allocate on their first call
                 graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool.id, stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, keeper.pool(), stream, capture_error_mode=_CAPTURE):
                     self._graphs[size] = graph, forward(self.pixels[:size])
         stream.synchronize()
 

@@ -12,6 +12,9 @@ from typing import TypeVar
 
 import torch
 
+GPU_BATCH = 64
+_GPU_PATCHES = 640
+
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
@@ -41,6 +44,9 @@ def side_by_side(
     return [work(piece) for piece in pieces]
 
 
-def piece_size(device: torch.device) -> int:
-    """How many pictures to take at a time. On a CPU, more fall out of a core's cache."""
-    return 1 if device.type == "cpu" else 32
+def piece_size(device: torch.device, patches: int) -> int:
+    """How many pictures to take at a time. On a CPU, more fall out of a core's cache.
+
+    On a GPU, working memory grows with the square of the patches; this keeps it near a gigabyte.
+    """
+    return 1 if device.type == "cpu" else min(max(GPU_BATCH * _GPU_PATCHES**2 // patches**2, 1), GPU_BATCH)

@@ -16,7 +16,7 @@ from normalworld.model.engine import Engine
 from normalworld.model.features import Features, contrast
 from normalworld.model.graphs import Graphed
 from normalworld.model.hypergraph import HYPEREDGES, incidence
-from normalworld.model.lanes import side_by_side
+from normalworld.model.lanes import GPU_BATCH, piece_size, side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
@@ -62,18 +62,18 @@ class Scorer:
         ]
         self._branches = list(card.fusion.branches)
         self._energies: list[str] = []
-        self.batch_size = engine.batch_size
-        shape = (card.framing.height, card.framing.width, 3)
-        cuda = engine.device.type == "cuda"
-        self.run = (
-            Graphed(self._forward, shape, self.batch_size, engine.device) if cuda else self._run_plainly
-        )
+        self.batch_size, self.graphs = engine.batch_size, None
+        if engine.device.type == "cuda":
+            if (most := piece_size(engine.device, self._members.shape[1])) < GPU_BATCH:
+                self.batch_size = min(self.batch_size, most)
+            shape = (card.framing.height, card.framing.width, 3)
+            self.graphs = Graphed(self._forward, shape, self.batch_size, engine.device)
         if engine.name != card.fitted_on:
             self._check_agreement(model.probes, engine.name)
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
         """Score at most `batch_size` pictures."""
-        table, heat, *features = self.run(pictures)
+        table, heat, *features = self.graphs(pictures) if self.graphs else self._run_plainly(pictures)
         return Scored([self._finding(row) for row in table.tolist()], Features(*features), heat)
 
     def rescore(self, features: Features) -> Scored:

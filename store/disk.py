@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from normalworld.errors import StoreError
+from normalworld.errors import DamageError, StoreError
 
 FORMAT = 1
 # How long a superseded or expired file stays, so that queries which listed it can finish.
@@ -172,8 +172,8 @@ def lines_in(parent: Path) -> list[str]:
     return sorted(unquote(name.removeprefix(_LINE_PREFIX)) for name in names)
 
 
-def damaged(path: Path, cause: object) -> StoreError:
-    return StoreError(f"{path} is damaged ({cause}): restore it from a backup")
+def damaged(path: Path, cause: object) -> DamageError:
+    return DamageError(f"{path} is damaged ({cause}): restore it from a backup")
 
 
 @contextmanager

@@ -14,11 +14,13 @@ from normalworld.errors import ModelError
 from normalworld.images import Survey, decode
 from normalworld.messages import ENERGIES
 from normalworld.model import archive
-from normalworld.model.crossfit import near_copies
 from normalworld.model.engine import Engine
 from normalworld.model.examples import read_examples
+from normalworld.model.exemplars import Exemplars
+from normalworld.model.features import Features
 from normalworld.model.fitting import fit
 from normalworld.model.model import CARD_FILE, Model
+from normalworld.model.near_copies import near_copies
 from normalworld.model.presets import choose_framing
 from normalworld.model.scorer import Scorer
 from normalworld.producers.simulated import PackingLine
@@ -148,26 +150,27 @@ def test_the_stored_examples_fit_the_same_model_again(engine, examples, scorer, 
 def test_scoring_never_reads_a_value_on_the_host(model, examples):
     """Tensors on the meta device have no values, so this is what a CUDA graph demands."""
     features = examples.features[:3]
-    features = type(features)(*(tensor.to("meta") for tensor in vars(features).values()))
+    features = Features(*(tensor.to("meta") for tensor in vars(features).values()))
     for term in model.terms:
         blank = type(term)(**{name: tensor.to("meta") for name, tensor in term.tensors().items()})
         assert {evidence.energy.shape for evidence in blank(features).values()} == {(3,)}
 
 
-def test_near_copies_are_held_out_together_whatever_their_names(engine, tmp_path, fresh):
+@pytest.mark.parametrize(("parts", "frames"), [(14, 4), (5, 8)])
+def test_near_copies_are_held_out_together_whatever_their_names(engine, tmp_path, fresh, parts, frames):
     rng = np.random.default_rng(0)
 
     def retake(levels):
-        return np.roll(levels, rng.integers(-1, 2, 2), (0, 1)) * rng.normal(1, 0.01) + rng.normal(
+        return np.roll(levels, rng.integers(2, size=2), (0, 1)) * rng.normal(1, 0.01) + rng.normal(
             0, 2, levels.shape
         )
 
-    scenes = rng.permutation(np.repeat(np.arange(14), 4))
+    scenes = rng.permutation(np.repeat(np.arange(parts), frames))
     examples = examples_of(engine, tmp_path, [edited(TRAYS.picture(scene), retake) for scene in scenes])
     groups = near_copies(examples.features).tolist()
-    assert len(set(zip(groups, scenes, strict=True))) == len(set(groups)) == 14
+    assert len(set(zip(groups, scenes, strict=True))) == len(set(groups)) == parts
     scorer = Scorer(engine, fit(engine, RECIPE, examples).model)
-    assert scorer.card.distinct_pictures == 14
+    assert scorer.card.distinct_pictures == parts
     assert (scores_of(scorer, fresh) > scorer.card.threshold).sum() <= 3
 
 
@@ -202,3 +205,12 @@ def test_framing_keeps_the_aspect_ratio_and_the_budget(aspect):
     assert min(framing.width, framing.height) >= 56
     if 0.05 <= aspect <= 6:
         assert framing.width / framing.height == pytest.approx(aspect, rel=0.05)
+
+
+def test_identical_pictures_give_energies_that_float16_can_hold(examples):
+    halves = Features(
+        *(t if t.dtype == torch.uint8 else t.half() for t in vars(examples.features[:2]).values())
+    )
+    term = Exemplars.fit(halves[torch.zeros(3, dtype=torch.long)], torch.arange(3))
+    same, other = term(halves)["memory"].energy
+    assert same < other < float("inf")

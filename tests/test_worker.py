@@ -2,10 +2,12 @@
 
 import errno
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from itertools import chain, count
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from normalworld.model.model import MODEL_FILES
 from normalworld.model.scorer import Scorer
 from normalworld.settings import Settings
 from normalworld.store import inspections
+from normalworld.store.disk import line_folder
 from normalworld.transport.memory import MemoryTransport
 from normalworld.workers.patience import Patience
 from normalworld.workers.worker import Worker
@@ -252,3 +255,38 @@ def test_sampled_tokens_are_in_sql_and_bounded(bench, tray):
 def test_a_token_sample_of_0_keeps_no_picture(bench, tray):
     bench.decide([tray("a", "missing")], token_sample=0)
     assert (len(bench.rows()), bench.rows("tokens")) == (1, [])
+
+
+def test_a_damaged_model_is_named_and_does_not_stop_other_lines(bench, tray):
+    bench.copy_model("spoilt")
+    folder = line_folder(bench.inspector.store.root / "models", "spoilt")
+    next(folder.rglob("model.safetensors")).write_bytes(b"half a file")
+    bench.inspector.lines.load_all()
+    spoilt, sound = bench.decide([tray("a", line="spoilt"), tray("b")], patient=True)
+    assert (spoilt.verdict, sound.verdict) == ("error", "accept")
+    assert "model.safetensors is damaged" in spoilt.reason
+
+
+def test_a_replaced_model_leaves_memory_at_once(bench):
+    replaced = weakref.ref(bench.inspector.lines.live("trays").scorer)
+    bench.copy_model("trays")
+    bench.inspector.lines.live("trays")
+    assert replaced() is None
+
+
+def test_decisions_made_before_the_camera_fails_come_before_its_error(bench, tray):
+    def camera():
+        yield from (tray("a"), tray("b"))
+        raise OSError("unplugged")
+
+    decided = []
+    with pytest.raises(OSError, match="unplugged"):
+        decided.extend(chain.from_iterable(bench.inspector.decide(camera())))
+    assert [decision.image_id for decision in decided] == ["a", "b"]
+
+
+def test_closing_the_inspector_ends_a_run_that_was_not_read_to_its_end(bench, tray):
+    run = bench.inspector.decide(tray(str(number)) for number in count())
+    next(run)
+    bench.inspector.close()
+    assert "committer" not in {thread.name for thread in threading.enumerate()}

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from normalworld.errors import ModelError
+from normalworld.errors import DamageError, ModelError
 from normalworld.model.engine import Engine
 from normalworld.model.model import MODEL_FILES, Model
 from normalworld.model.scorer import Scorer
@@ -47,7 +47,7 @@ class Lines:
     def _load(self, line: str, version: int) -> Scorer | str:
         try:
             scorer = Scorer(self.engine, Model.from_files(self._models.read(line, version, MODEL_FILES)))
-        except ModelError as error:
+        except (ModelError, DamageError) as error:
             log.error("Line %r cannot run version %d: %s", line, version, error)
             return str(error)
         log.info("Line %r runs version %d", line, version)

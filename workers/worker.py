@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from normalworld.messages import Decision
-from normalworld.model.scorer import Finding
+from normalworld.model.scorer import Finding, Scorer
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Channel
@@ -61,14 +61,20 @@ class Worker:
                 by_model[arrival.live][arrival.key] = arrival
             else:
                 decided[arrival.key] = self._decision(arrival, verdict="error", reason=arrival.fault)
-        for live, arrivals in by_model.items():
-            pictures = [arrival.pixels for arrival in arrivals.values() if arrival.pixels is not None]
-            scored = live.scorer(pictures)
-            for index, (arrival, finding) in enumerate(zip(arrivals.values(), scored.findings, strict=True)):
-                decided[arrival.key] = decision = self._judge(arrival, finding, live.scorer.card.threshold)
-                if self._sampler and finding.finite:
-                    self._sampler.offer(decision, pictures[index], scored.features, index)
+        for live, by_key in by_model.items():
+            arrivals, size = list(by_key.values()), live.scorer.batch_size
+            for start in range(0, len(arrivals), size):
+                decided |= self._score(live.scorer, arrivals[start : start + size])
         return [decided[arrival.key] for arrival in batch]
+
+    def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
+        pictures = [arrival.pixels for arrival in arrivals if arrival.pixels is not None]
+        scored, decided = scorer(pictures), {}
+        for index, (arrival, finding) in enumerate(zip(arrivals, scored.findings, strict=True)):
+            decided[arrival.key] = decision = self._judge(arrival, finding, scorer.card.threshold)
+            if self._sampler and finding.finite:
+                self._sampler.offer(decision, pictures[index], scored.features, index)
+        return decided
 
     def _judge(self, arrival: Arrival, finding: Finding, threshold: float) -> Decision:
         if not finding.finite:
