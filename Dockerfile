@@ -1,10 +1,5 @@
 FROM python:3.11-slim-bookworm
 
-# On a GPU, torch.compile builds its kernels' launchers with the system's C compiler.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
-
 ENV PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 UV_SYSTEM_PYTHON=1 UV_COMPILE_BYTECODE=1
 WORKDIR /source
 # The dependencies have a layer of their own, which a change to the source leaves alone.
@@ -19,7 +14,7 @@ RUN useradd --create-home --uid 1000 normalworld \
     && install --directory --owner normalworld --group normalworld /store /cache
 USER normalworld
 WORKDIR /home/normalworld
-ENV NORMALWORLD_STORE=/store HF_HOME=/cache/huggingface TORCHINDUCTOR_CACHE_DIR=/cache/inductor
+ENV NORMALWORLD_STORE=/store HF_HOME=/cache/huggingface
 VOLUME ["/store", "/cache"]
 
 ENTRYPOINT ["normalworld"]

@@ -3,11 +3,12 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
+import simplejpeg
 import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -26,14 +27,15 @@ ASPECT_TOLERANCE = 1.15
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
 _BLACK_LEVEL = 3
 _IGNORED_GREY = 128
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+# By EXIF orientation.
+_UPRIGHT: dict[int, Callable[[Pixels], Pixels]] = {
+    2: lambda levels: levels[:, ::-1],
+    3: lambda levels: levels[::-1, ::-1],
+    4: lambda levels: levels[::-1],
+    5: lambda levels: levels.swapaxes(0, 1),
+    6: lambda levels: levels.swapaxes(0, 1)[:, ::-1],
+    7: lambda levels: levels.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda levels: levels.swapaxes(0, 1)[::-1],
 }
 _SIDEWAYS = (5, 6, 7, 8)
 
@@ -95,16 +97,13 @@ def decode(data: bytes, framing: Framing) -> Pixels:
         # JPEG decodes faster at a half, a quarter or an eighth. Other formats are reduced by the same
         # factor, so that a scene gives the same pixels in each.
         factor = 2 ** int(math.log2(max(spare, 1)))
-        stored_width = picture.width
-        picture.draft(None, (picture.width // factor or 1, picture.height // factor or 1))
-        drafted = round(stored_width / picture.width)
-        plain = _eight_bits(picture, framing)
-        if factor > drafted:
-            plain = plain.reduce(factor // drafted)
-        if orientation in _UPRIGHT:
-            plain = plain.transpose(_UPRIGHT[orientation])
-        levels = np.array(plain).reshape(plain.height, plain.width, -1)
-    pixels = _resize(levels[_span(top, bottom, plain.height), _span(left, right, plain.width)], framing)
+        levels = _reduced_jpeg(data, picture, factor)
+        if levels is None:
+            levels = _reduced(picture, framing, factor)
+    levels = _UPRIGHT[orientation](levels) if orientation in _UPRIGHT else levels
+    pixels = _resize(
+        levels[_span(top, bottom, levels.shape[0]), _span(left, right, levels.shape[1])], framing
+    )
     if pixels.max() <= _BLACK_LEVEL:
         raise PictureError("the picture is black: check the light, the lens cap and the trigger")
     return _paint_ignored(pixels, framing) if framing.ignore else pixels
@@ -159,6 +158,29 @@ def _check_shape(width: int, height: int, framing: Framing) -> None:
             f"the picture is {width} x {height}, {width / height:.2f} times as wide as high, "
             f"but the line was fitted on pictures that are {fitted} times as wide as high"
         )
+
+
+def _reduced_jpeg(data: bytes, picture: Image.Image, factor: int) -> Pixels | None:
+    """The pixels that Pillow would give, in one call that frees the interpreter, so that threads scale.
+
+    `None` for all but a flawless JPEG of common size: Pillow decides which flaws are harmless.
+    """
+    if picture.format == "JPEG" and picture.mode in ("L", "RGB") and factor <= 8:
+        width, height = (math.ceil(side / factor) for side in picture.size)
+        with suppress(ValueError):
+            colours = "GRAY" if picture.mode == "L" else "RGB"
+            levels: Pixels = simplejpeg.decode_jpeg(data, colours, min_height=height, min_width=width)
+            return levels
+    return None
+
+
+def _reduced(picture: Image.Image, framing: Framing, factor: int) -> Pixels:
+    stored_width = picture.width
+    picture.draft(None, (picture.width // factor or 1, picture.height // factor or 1))
+    left_to_do = factor // round(stored_width / picture.width)
+    plain = _eight_bits(picture, framing)
+    plain = plain.reduce(left_to_do) if left_to_do > 1 else plain
+    return np.array(plain).reshape(plain.height, plain.width, -1)
 
 
 def _depth(picture: Image.Image) -> str | None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +14,7 @@ from normalworld.images import Framing, decode, survey
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features, evenly
 from normalworld.model.fitting import Examples
+from normalworld.model.lanes import one_core_each
 from normalworld.model.presets import PRESETS, choose_framing
 from normalworld.progress import Progress, silent
 from normalworld.recipe import Recipe
@@ -64,7 +64,7 @@ def _read_all(
             if advance:
                 advance(1)
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with one_core_each(torch.get_num_threads(), "reader") as pool:
         results = [result for result in pool.map(attempt, paths) if result is not None]
     if faults:
         listed = "\n".join(sorted(faults)[:_NAMED_FAULTS])

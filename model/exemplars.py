@@ -80,7 +80,9 @@ def _fit_scoring(leftovers: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
     busy = detail.square() / detail.square().mean()
     heat = (leftovers @ _whitening(leftovers * busy.sqrt()[:, None], shrinkage)).square().mean(2)
     alarming = (heat * detail**_DETAIL_POWER).square()
-    weighted = (leftovers * (busy + alarming / (alarming.mean() + 1e-12)).sqrt()[..., None]).flatten(0, 1)
+    # Each picture counts alike, so that a stray defect among them teaches little.
+    weights = busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12)
+    weighted = (leftovers * weights.sqrt()[..., None]).flatten(0, 1)
     whitening = _whitening(weighted, shrinkage)
     some = weighted[evenly(len(weighted), 4096)]
     return whitening * (some.norm() + 1e-6) / ((some @ whitening).norm() + 1e-6)

@@ -1,5 +1,8 @@
 """Telling loose parts from what stays in place, and from each other."""
 
+from itertools import chain
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,13 +11,42 @@ from torch.nn import functional
 _PEDESTAL = 8.0
 # How far, in halved pixels, the fixed scene may move without showing as a part.
 _SLACK = 2
+# What moves further shows a rim. A part, unlike a rim, has this share that no move this far explains.
+_WIDE_SLACK, _LEAST_CORE = 6, 0.1
 _LIGHT_STRIDE = 4
 # A pixel whose light is off by more than this share pulls no harder on the estimate: it is on a part.
 _LIGHT_CLIP = 0.05
 _LABELLING_ROUNDS = 6
 
 
-def halved(pixels: Tensor) -> Tensor:
+class Segments(NamedTuple):
+    """Pictures at half their size, cut into loose parts."""
+
+    relit: Tensor  # batch, RGB, y, x
+    cover: Tensor  # batch, y, x: how much of each pixel is on a part
+    # batch, y x: for a pixel on a part, the one pixel that stands for that part; for any other, itself.
+    roots: Tensor
+
+
+def fit_scene(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """The `scene` and `level` that `segment` needs, from good pictures."""
+    levels = _halved(pixels)
+    scene = _fit_bounds(levels)
+    return scene, _fit_level(_departure(_relight(levels, scene), scene[1:3]))
+
+
+def segment(pixels: Tensor, scene: Tensor, level: Tensor) -> Segments:
+    relit = _relight(_halved(pixels), scene)
+    cover = _coverage(_departure(relit, scene[1:3]), level)
+    labels = label_parts(cover)
+    roots = torch.where(labels > 0, labels - 1, torch.arange(labels.shape[1], device=labels.device))
+    weight = cover.flatten(1) * (labels > 0)
+    core = (_departure(relit, scene[3:]) > level).flatten(1)
+    surplus = torch.zeros_like(weight).scatter_add(1, roots, weight * (core.float() - _LEAST_CORE))
+    return Segments(relit, (weight * (surplus.gather(1, roots) > 0)).view_as(cover), roots)
+
+
+def _halved(pixels: Tensor) -> Tensor:
     """Bytes (batch, height, width, RGB) to levels (batch, RGB, height / 2, width / 2)."""
     levels = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
     levels = levels[:, :, ::2] + levels[:, :, 1::2]
@@ -30,14 +62,15 @@ def dilate(field: Tensor, reach: int) -> Tensor:
     return field
 
 
-def fit_scene(levels: Tensor) -> Tensor:
-    """The scene without its loose parts, and its darkest and lightest within the slack: (3, RGB, y, x)."""
+def _fit_bounds(levels: Tensor) -> Tensor:
+    """The scene without its loose parts, and its darkest and lightest within each slack: (5, RGB, y, x)."""
     scene = (levels / levels.mean((1, 2, 3), keepdim=True)).median(0).values
     peak = scene.max()
-    return torch.stack([scene, peak - dilate(peak - scene, _SLACK), dilate(scene, _SLACK)])
+    bounds = ((peak - dilate(peak - scene, slack), dilate(scene, slack)) for slack in (_SLACK, _WIDE_SLACK))
+    return torch.stack([scene, *chain.from_iterable(bounds)])
 
 
-def relight(levels: Tensor, scene: Tensor) -> Tensor:
+def _relight(levels: Tensor, scene: Tensor) -> Tensor:
     """Take out each picture's own light, as a gain that slopes across and down."""
     y, x = (torch.linspace(-1, 1, size, device=levels.device) for size in levels.shape[2:])
     planes = torch.stack(torch.broadcast_tensors(y.new_ones(1), 3**0.5 * y[:, None], 3**0.5 * x))
@@ -50,12 +83,12 @@ def relight(levels: Tensor, scene: Tensor) -> Tensor:
     return levels * (-light @ planes.flatten(1)).exp().view(len(levels), 1, *levels.shape[2:])
 
 
-def departure(relit: Tensor, scene: Tensor) -> Tensor:
-    """How far each pixel's colour lies outside the scene's: (batch, y, x)."""
-    return (relit - relit.clamp(scene[1], scene[2])).square().sum(1).sqrt()
+def _departure(relit: Tensor, bounds: Tensor) -> Tensor:
+    """How far each pixel's colour lies outside the bounds: (batch, y, x)."""
+    return (relit - relit.clamp(bounds[0], bounds[1])).square().sum(1).sqrt()
 
 
-def fit_level(departures: Tensor) -> Tensor:
+def _fit_level(departures: Tensor) -> Tensor:
     """The departure midway between that of the scene and that of the parts, by two-means."""
     values = departures.flatten()[::7]
     level = values.mean()
@@ -65,7 +98,7 @@ def fit_level(departures: Tensor) -> Tensor:
     return level
 
 
-def coverage(departures: Tensor, level: Tensor) -> Tensor:
+def _coverage(departures: Tensor, level: Tensor) -> Tensor:
     """How much of each pixel is on a part. Edges lie at half the part's own contrast, whatever that is."""
     return (4 * departures / dilate(departures, 2).maximum(1.2 * level) - 1.5).clamp(0, 1)
 

@@ -19,20 +19,23 @@ Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
 
-@cache
-def _lanes(count: int) -> ThreadPoolExecutor:
-    all_started = threading.Barrier(count)
+def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
+    """A pool of threads in which torch starts no further threads."""
+    usual, all_started = torch.get_num_threads(), threading.Barrier(count)
 
     def narrow(_: int) -> None:
         torch.get_num_threads()  # a thread's first call takes over the process's number
         torch.set_num_threads(1)
         all_started.wait()
 
-    lanes = ThreadPoolExecutor(count, "lane")
-    list(lanes.map(narrow, range(count)))
+    pool = ThreadPoolExecutor(count, name)
+    list(pool.map(narrow, range(count)))
     # Each thread has its own number, but the one set last is also that of threads to come.
-    torch.set_num_threads(count)
-    return lanes
+    torch.set_num_threads(usual)
+    return pool
+
+
+_lanes = cache(one_core_each)
 
 
 def side_by_side(
@@ -40,7 +43,7 @@ def side_by_side(
 ) -> list[Result]:
     # Too few pieces are done sooner by all cores together.
     if device.type == "cpu" and 1 < torch.get_num_threads() < 2 * len(pieces):
-        return list(_lanes(torch.get_num_threads()).map(work, pieces))
+        return list(_lanes(torch.get_num_threads(), "lane").map(work, pieces))
     return [work(piece) for piece in pieces]
 
 

@@ -6,15 +6,15 @@ It tells a short screw from a long one, and stands aside when two parts have run
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model import foreground
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, evenly
+from normalworld.model.foreground import Segments, fit_scene, segment
 from normalworld.model.term import Evidence, Term
 
 MAX_PARTS = 96
@@ -36,30 +36,17 @@ _MERGED = 4.0
 _MAD_TO_DEVIATION = 1.4826
 
 
-class _Segments(NamedTuple):
-    relit: Tensor  # batch, RGB, y, x
-    cover: Tensor  # batch, y, x
-
-
-def _segment(pixels: Tensor, scene: Tensor, level: Tensor) -> _Segments:
-    relit = foreground.relight(foreground.halved(pixels), scene)
-    return _Segments(relit, foreground.coverage(foreground.departure(relit, scene), level))
-
-
-def _fit_segments(good: Features) -> tuple[Tensor, Tensor, _Segments]:
-    levels = foreground.halved(good.pixels[evenly(len(good), _SCENE_PICTURES)])
-    scene = foreground.fit_scene(levels)
-    relit = foreground.relight(levels, scene)
-    departures = foreground.departure(relit, scene)
-    level = foreground.fit_level(departures)
-    return scene, level, _Segments(relit, foreground.coverage(departures, level))
+def _fit_segments(good: Features) -> tuple[Tensor, Tensor, Segments]:
+    pixels = good.pixels[evenly(len(good), _SCENE_PICTURES)]
+    scene, level = fit_scene(pixels)
+    return scene, level, segment(pixels, scene, level)
 
 
 def _spread(values: Tensor) -> Tensor:
     return _MAD_TO_DEVIATION * (values - values.quantile(0.5, dim=0)).abs().quantile(0.5, dim=0)
 
 
-def _fit_palette(segments: _Segments) -> Tensor:
+def _fit_palette(segments: Segments) -> Tensor:
     """The colours of the parts by k-means, as a linear map (colour, RGB + 1) to the logits of each."""
     colours = segments.relit.permute(0, 2, 3, 1)[segments.cover >= segments.cover.max() * 0.9]
     colours = colours[evenly(len(colours), 20_000)]
@@ -84,7 +71,7 @@ def _blur_and_halve(fields: Tensor) -> Tensor:
     return fields
 
 
-def _totals(segments: _Segments, palette: Tensor) -> Tensor:
+def _totals(segments: Segments, palette: Tensor) -> Tensor:
     """The area of the parts and of each colour, and how much of it each coarser blur takes away."""
     logits = palette[:, :3] @ segments.relit.flatten(2) + palette[:, 3:]
     colours = logits.softmax(1).unflatten(2, segments.cover.shape[1:])
@@ -96,17 +83,13 @@ def _totals(segments: _Segments, palette: Tensor) -> Tensor:
     return torch.cat([sums[0], -torch.stack(sums, dim=1).diff(dim=1).flatten(1)], dim=1)
 
 
-def _measure_parts(segments: _Segments, looks: Tensor, slots: int, least: Tensor) -> Tensor:
+def _measure_parts(segments: Segments, looks: Tensor, slots: int, least: Tensor) -> Tensor:
     """Measures (batch, part, measure) of the largest parts, area first. All are 0 where there is no part.
 
     `looks` (batch, look, row, column) are tokens along a few axes. A part's mean is its hyperedge token.
     """
-    relit, cover = segments
-    _, height, width = cover.shape
-    labels = foreground.label_parts(cover)
-    weight = cover.flatten(1) * (labels > 0)
-    # As in the labelling, pixels off the parts add their nothing to places of their own.
-    places = torch.where(labels > 0, labels - 1, torch.arange(height * width, device=cover.device))
+    relit, cover, places = segments
+    (_, height, width), weight = cover.shape, cover.flatten(1)
     area, roots = torch.zeros_like(weight).scatter_add(1, places, weight).topk(slots)
 
     def means(fields: Tensor) -> Tensor:
@@ -138,7 +121,7 @@ def _measure_parts(segments: _Segments, looks: Tensor, slots: int, least: Tensor
     return (measures * (area >= least)[:, None]).mT
 
 
-def _part_areas(segments: _Segments) -> Tensor:
+def _part_areas(segments: Segments) -> Tensor:
     return _measure_parts(segments, segments.relit[:, :1], MAX_PARTS, segments.cover.new_tensor(_LEAST_PART))[
         ..., 0
     ]
@@ -148,7 +131,7 @@ def _part_areas(segments: _Segments) -> Tensor:
 class LooseParts(Term):
     scene: Tensor
     level: Tensor
-    least: Tensor  # half the smallest usual part: anything less is a speck, or the rim of something fixed
+    least: Tensor  # half the smallest usual part: anything less is a speck
     palette: Tensor
     look_centre: Tensor  # channel
     look_axes: Tensor  # channel, look
@@ -213,7 +196,7 @@ class LooseParts(Term):
         return {"area": Evidence(area, heat), "inventory": Evidence(inventory, heat)}
 
     def _measure(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
-        segments = _segment(features.pixels, self.scene, self.level)
+        segments = segment(features.pixels, self.scene, self.level)
         # The sigmoid keeps looks positive, so that they sort ahead of the empty ranks.
         looks = ((features.tokens.float() - self.look_centre) @ self.look_axes).sigmoid()
         parts = _measure_parts(segments, looks.mT.unflatten(2, features.grid), len(self.usual), self.least)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -11,6 +11,7 @@ from functools import partial
 from normalworld.errors import ModelError, PictureError
 from normalworld.images import Pixels, decode
 from normalworld.messages import content_hash, image_key
+from normalworld.model.lanes import one_core_each
 from normalworld.settings import Settings
 from normalworld.transport.base import Channel, Delivery, oversize_fault
 from normalworld.workers.lines import Lines, Live
@@ -44,7 +45,7 @@ class Intake:
         self._max_image_bytes = settings.max_image_bytes
         self._waiting: deque[tuple[Delivery, Future[Arrival]]] = deque()
         self._bytes = 0
-        self._decoders = ThreadPoolExecutor(os.cpu_count(), "decoder")
+        self._decoders = one_core_each(os.cpu_count() or 1, "decoder")
 
     def __len__(self) -> int:
         return len(self._waiting)
