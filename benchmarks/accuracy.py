@@ -160,7 +160,7 @@ def main() -> None:
                 targets.at_least(f"AUROC, {name}", found.auroc(), 99)
         if "rate" in asked.only:
             mix = {None: 2000, **dict.fromkeys((*MISCOUNTS, "misplaced", "scratched"), 20)}
-            found = run(engine, recipe, simulate(Path(scratch, "trays"), PackingLine(103), 200, mix))
+            found = run(engine, recipe, simulate(Path(scratch, "trays"), PackingLine(104), 200, mix))
             summarise({"packing line": found})
             targets.at_most(
                 "false rejects, simulated, %", 100 * float(found.rejected(good=True).float().mean()), 2

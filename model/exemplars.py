@@ -16,6 +16,7 @@ from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, contrast, evenly
 from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.term import Evidence, Term
+from normalworld.model.whitening import second_moments, whitening
 
 NEIGHBOURS = 8
 _BANK_BYTES = 36 * 2**20
@@ -25,8 +26,6 @@ _COVARIANCE_TOKENS = 36_000
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
 _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
-# Identical pictures leave nothing over, and whitening that must not overflow float16.
-_LEAST_VARIANCE = 0.02
 # Added, over the square of the number of distinct pictures: a few do not show all the ways that parts vary.
 _FEW_PICTURES_SHRINKAGE = 24.0
 # In squared whitened distance, where a typical leftover is about 200.
@@ -38,14 +37,6 @@ _SMOOTHING = 0.4
 # The shares of the patches that the two energies average.
 _EXEMPLAR_SHARE = 0.01
 _MEMORY_SHARE = 0.005
-
-
-def _whitening(rows: Tensor, shrinkage: float) -> Tensor:
-    rows = rows.flatten(0, -2).float()
-    variances, axes = torch.linalg.eigh((rows.T @ rows).double() / len(rows))
-    return (
-        axes / (variances.clamp(min=0) + shrinkage * variances.mean().clamp(min=_LEAST_VARIANCE)).sqrt()
-    ).float()  # type: ignore[no-any-return]
 
 
 def _detail(good: Features) -> Tensor:
@@ -72,20 +63,25 @@ def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     return index[:, :-1], functional.normalize(margin, p=1)
 
 
-def _fit_scoring(leftovers: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
+def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
     """Whiten the leftovers of the busy patches, and as much again those that would raise false alarms.
 
-    The whitening keeps their mean square, so that energies mean the same in each fold and in the final model.
+    Shrinkage is towards equal variance of the tokens' own channels, to which `back` leads from the bank's.
+    The whitening keeps the mean square, so that energies mean the same in each fold and in the final model.
     """
+
+    def fit(weights: Tensor) -> Tensor:
+        moments = back.T @ second_moments(leftovers * weights.sqrt()[..., None].to(leftovers.dtype)) @ back
+        matrix = whitening(moments, shrinkage)
+        return (
+            back @ matrix * ((moments.trace() + 1e-6) / ((matrix.T @ moments @ matrix).trace() + 1e-6)).sqrt()
+        )
+
     busy = detail.square() / detail.square().mean()
-    heat = (leftovers @ _whitening(leftovers * busy.sqrt()[:, None], shrinkage)).square().mean(2)
+    heat = torch.linalg.vector_norm(leftovers @ fit(busy).to(leftovers.dtype), dim=2).float().square()
     alarming = (heat * detail**_DETAIL_POWER).square()
     # Each picture counts alike, so that a stray defect among them teaches little.
-    weights = busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12)
-    weighted = (leftovers * weights.sqrt()[..., None]).flatten(0, 1)
-    whitening = _whitening(weighted, shrinkage)
-    some = weighted[evenly(len(weighted), 4096)]
-    return whitening * (some.norm() + 1e-6) / ((some @ whitening).norm() + 1e-6)
+    return fit(busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12))
 
 
 def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -117,7 +113,7 @@ class Exemplars(Term):
         _, patches, channels = good.tokens.shape
         probed = evenly(len(good), -(-_COVARIANCE_TOKENS // patches))
         probes = good.tokens[probed]
-        centre = probes.float().mean((0, 1))
+        centre = probes.mean((0, 1), dtype=torch.float32)
         keys = good.keys(centre)
         kept = _most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
 
@@ -127,12 +123,12 @@ class Exemplars(Term):
         index, weights = _nearest(distances + 30 * distances.max() * kinship.to(device))
         mixing = torch.zeros_like(distances).scatter(1, index, weights).to(dtype)
         expected = mixing @ good.tokens[kept].flatten(1)
-        matching = _whitening(probes - expected.view_as(probes), _MATCH_SHRINKAGE)
+        matching = whitening(second_moments(probes - expected.view_as(probes)), _MATCH_SHRINKAGE)
 
         def project(tokens: Tensor) -> Tensor:
             return (tokens - centre.to(dtype)) @ matching.to(dtype)
 
-        step = project(probes).float().abs().amax((0, 1)).clamp(min=1e-3) * (1.25 / 127)
+        step = project(probes).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
         bank, norms = [], []
         for pictures in kept.split(8):
             levels = (project(good.tokens[pictures]).float() / step).round_().clamp_(-127, 127)
@@ -154,12 +150,11 @@ class Exemplars(Term):
             side_by_side(lambda i: unwhitened._leftovers(probes[i], index[i], weights[i]), pieces, device),
             dim=1,
         )
-        # Shrinkage is towards equal variance of the tokens' own channels, not of those of the bank.
         back = torch.linalg.inv(matching)
         shrinkage = _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / len(groups.unique()) ** 2
-        whitenings = [back @ _fit_scoring(left.float() @ back, detail, shrinkage) for left in leftovers]
+        whitenings = [_fit_scoring(left, back, detail, shrinkage) for left in leftovers]
         # Energies are in per cent of the variance of the tokens.
-        unit = 10 / ((probes.float() - centre).square().mean().sqrt() + 1e-6)
+        unit = 10 / (second_moments(probes - centre.to(dtype)).trace() / channels + 1e-6).sqrt()
         return replace(unwhitened, whitenings=torch.stack(whitenings) * unit)
 
     def __call__(self, features: Features) -> dict[str, Evidence]:

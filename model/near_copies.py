@@ -8,7 +8,7 @@ from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, evenly
 
 # Near copies are this much closer to each other than different parts are.
-_CLOSER = 0.4
+_CLOSER = 0.3
 # The neighbour that stands for a different part is this share of the pictures away: within the variant.
 _NEIGHBOUR_SHARE = 1 / 6
 # Where a few parts fill the folder, that neighbour is a copy too. Then the farthest pictures stand for

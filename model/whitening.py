@@ -1,0 +1,22 @@
+"""Matrices that make what is left of good patches equally large in all directions."""
+
+import torch
+from torch import Tensor
+
+# Identical pictures leave nothing over, and whitening that must not overflow float16. Leftovers are near 1.
+_LEAST_VARIANCE = 0.02
+
+
+def second_moments(rows: Tensor) -> Tensor:
+    """(picture, patch, channel) to (channel, channel): multiplied as they are, added in float32."""
+    scaled = rows * rows.shape[1] ** -0.5
+    return torch.stack([(part.mT @ part).sum(0, dtype=torch.float32) for part in scaled.split(8)]).sum(
+        0
+    ) / len(rows)
+
+
+def whitening(moments: Tensor, shrinkage: float) -> Tensor:
+    """`shrinkage` times the mean variance is added in every direction."""
+    variances, axes = torch.linalg.eigh(moments.double())
+    shrunk = variances.clamp(min=0) + shrinkage * variances.mean().clamp(min=_LEAST_VARIANCE)
+    return torch.div(axes, shrunk.sqrt()).float()
