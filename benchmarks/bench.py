@@ -34,7 +34,7 @@ def photograph(number: int, megapixels: float = 1.0, suffix: str = "jpg") -> byt
     return encoded.getvalue()
 
 
-def seconds(work: Callable[[], object], repeats: int = 9) -> float:
+def seconds(work: Callable[[], object], repeats: int = 15) -> float:
     """The median time of a call, after one to warm up."""
 
     def once() -> float:

@@ -49,15 +49,15 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
     extractor = engine.extractor(scorer.card.backbone, framing)
     tokens, channels = extractor.positions.shape
-    scorer(pictures)
+    scorer.findings(pictures)
 
     def score(count: int) -> object:
-        return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer(pictures[:count])
+        return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer.findings(pictures[:count])
 
     return Stages(
         operations=max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels),
         decode=seconds(lambda: decode(data, framing)),
-        encoder=seconds(lambda: extractor(pixels)) / batch,
+        encoder=seconds(lambda: engine.encode(extractor, pixels)) / batch,
         whole=seconds(partial(score, batch)) / batch,
         alone=seconds(partial(score, 1)),
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from normalworld.model.engine import Engine
 from normalworld.model.features import Features, contrast
 from normalworld.model.graphs import Graphed
 from normalworld.model.hypergraph import HYPEREDGES, incidence
-from normalworld.model.lanes import GPU_BATCH, piece_size, side_by_side
+from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
@@ -62,17 +63,15 @@ class Scorer:
         ]
         self._branches = list(card.fusion.branches)
         self._energies: list[str] = []
-        self.batch_size, self.graphs = engine.batch_size, None
-        if engine.device.type == "cuda":
-            if (most := piece_size(engine.device, self._members.shape[1])) < GPU_BATCH:
-                self.batch_size = min(self.batch_size, most)
-            shape = (card.framing.height, card.framing.width, 3)
-            self.graphs = Graphed(self._forward, shape, self.batch_size, engine.device)
+        self.batch_size, self._device = engine.batch_size, engine.device
+        self.piece_size = min(engine.batch_size, piece_size(engine.device, self._members.shape[1]))
+        shape, cuda = (card.framing.height, card.framing.width, 3), engine.device.type == "cuda"
+        self.graphs = Graphed(self._forward, shape, self.piece_size, engine.device) if cuda else None
         if engine.name != card.fitted_on:
             self._check_agreement(model.probes, engine.name)
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
-        """Score at most `batch_size` pictures."""
+        """Score at most `piece_size` pictures."""
         table, heat, *features = self.graphs(pictures) if self.graphs else self._run_plainly(pictures)
         return Scored([self._finding(row) for row in table.tolist()], Features(*features), heat)
 
@@ -82,17 +81,17 @@ class Scorer:
         return Scored([self._finding(row) for row in table.tolist()], features, heat)
 
     def findings(self, pictures: Sequence[Pixels]) -> list[Finding]:
-        starts = range(0, len(pictures), self.batch_size)
-        return [
-            finding
-            for start in starts
-            for finding in self(pictures[start : start + self.batch_size]).findings
+        """Score any number of pictures."""
+        pieces = [
+            pictures[start : start + self.piece_size] for start in range(0, len(pictures), self.piece_size)
         ]
+        return list(
+            chain.from_iterable(side_by_side(lambda piece: self(piece).findings, pieces, self._device))
+        )
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
-        pixels = torch.from_numpy(np.stack(pictures))
-        outputs = side_by_side(torch.inference_mode()(self._forward), pixels.split(1), pixels.device)
-        return tuple(map(torch.cat, zip(*outputs, strict=True)))
+        with torch.inference_mode():
+            return self._forward(torch.from_numpy(np.stack(pictures)))
 
     def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features = self._extractor(pixels)

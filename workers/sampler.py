@@ -44,6 +44,7 @@ class Sampler:
         # For each line and kind, the time by which all that has been taken is earned.
         self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._room = threading.Semaphore(_MOST_WAITING)
+        self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, "sampler")
 
     def offer(self, decision: Decision, pixels: Pixels, batch: Features, index: int) -> None:
@@ -61,10 +62,11 @@ class Sampler:
 
     def _take(self, line: str | None, kind: Kind) -> bool:
         now, (burst, per_second, _) = time.monotonic(), _ALLOWANCES[kind]
-        earned_by = max(self._earned_by.get((line, kind), now), now) + 1 / per_second
-        if earned_by - now > burst / per_second or not self._room.acquire(blocking=False):
-            return False
-        self._earned_by[line, kind] = earned_by
+        with self._lock:
+            earned_by = max(self._earned_by.get((line, kind), now), now) + 1 / per_second
+            if earned_by - now > burst / per_second or not self._room.acquire(blocking=False):
+                return False
+            self._earned_by[line, kind] = earned_by
         return True
 
     def _write(self, decision: Decision, kind: Kind, pixels: Pixels, tokens: Tensor) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from normalworld.messages import Decision
+from normalworld.model.lanes import side_by_side
 from normalworld.model.scorer import Finding, Scorer
 from normalworld.settings import Settings
 from normalworld.store.store import Store
@@ -61,10 +62,15 @@ class Worker:
                 by_model[arrival.live][arrival.key] = arrival
             else:
                 decided[arrival.key] = self._decision(arrival, verdict="error", reason=arrival.fault)
+        # On a CPU each picture is a piece, so that pictures of different lines also run side by side.
+        pieces = []
         for live, by_key in by_model.items():
-            arrivals, size = list(by_key.values()), live.scorer.batch_size
-            for start in range(0, len(arrivals), size):
-                decided |= self._score(live.scorer, arrivals[start : start + size])
+            arrivals, size = list(by_key.values()), live.scorer.piece_size
+            pieces += [
+                (live.scorer, arrivals[start : start + size]) for start in range(0, len(arrivals), size)
+            ]
+        for scored in side_by_side(lambda piece: self._score(*piece), pieces, self._lines.engine.device):
+            decided |= scored
         return [decided[arrival.key] for arrival in batch]
 
     def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
