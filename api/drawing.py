@@ -1,6 +1,5 @@
 """An explanation as a picture."""
 
-import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def figure(explanation: Explanation) -> Figure:
     left, top, right, bottom = explanation.picture_box
     height, width, _ = explanation.picture.shape
     tall = min(max(height / width, 0.3), 1.6)
-    drawn = Figure((3 * _PANEL_INCHES, _PANEL_INCHES * tall + 1.1), layout="constrained")
+    drawn = Figure((3 * _PANEL_INCHES, _PANEL_INCHES * tall + 1.3), layout="constrained")
     plain, heated, good = panels = drawn.subplots(1, 3)
     for panel in (plain, heated):
         panel.imshow(explanation.picture, extent=_extent(explanation.picture_box))
@@ -50,7 +49,7 @@ def figure(explanation: Explanation) -> Figure:
             heated.add_patch(
                 Rectangle((x, y), x_end - x, y_end - y, fill=False, color="cyan", label=label, **style)
             )
-    heated.legend(loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False, fontsize=9)
+    drawn.legend(loc="outside lower center", ncols=len(explanation.regions), frameon=False)
 
     titles = (
         explanation.name,
@@ -62,7 +61,7 @@ def figure(explanation: Explanation) -> Figure:
         aspect = height / width * (right - left) / (bottom - top)
         panel.set(xlim=(left, right), ylim=(bottom, top), aspect=aspect)
         panel.set_axis_off()
-    drawn.suptitle(textwrap.fill(explanation.summary, 130), parse_math=False)
+    drawn.suptitle(explanation.summary.replace(": ", "\n", 1), parse_math=False)
     return drawn
 
 

@@ -193,7 +193,10 @@ class LooseParts(Term):
         merged = too_few & (scores[..., 0].amax(1) > _MERGED)
         inventory = scores.square().flatten(1).topk(3).values.mean(1) * ~merged
         heat = _by_patch(cover)
-        return {"area": Evidence(area, heat), "inventory": Evidence(inventory, heat)}
+        return {
+            "area": Evidence(area, heat, pinpoints=False),
+            "inventory": Evidence(inventory, heat, pinpoints=False),
+        }
 
     def _measure(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         segments = segment(features.pixels, self.scene, self.level)

@@ -21,6 +21,7 @@ from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
+_PRECEDENCE = 1000.0
 # How far another device may move the probes' scores on average. Scores are standardised: near a threshold
 # for 1%, this shift changes the false-reject rate by about a third of itself.
 _PROBE_TOLERANCE = 0.2
@@ -44,7 +45,7 @@ class Scored:
     findings: list[Finding]
     # On the device, and overwritten by the next batch that any scorer of the engine takes.
     features: Features
-    heat: Tensor  # batch, patch: of each picture's leading branch
+    heat: Tensor  # batch, patch
 
 
 class Scorer:
@@ -104,7 +105,12 @@ class Scorer:
         standardised = self.card.fusion.standardise({name: found.energy for name, found in evidence.items()})
         leading = standardised.argmax(1)
         heats = torch.stack([evidence[name].heat for name in self._branches], dim=1)
-        heat = heats.take_along_dim(leading[:, None, None], dim=1)[:, 0]
+        # A branch that pinpoints, and would reject on its own, shows the place better than one that does not.
+        claims = [
+            column + (column > self.card.threshold) * _PRECEDENCE * evidence[name].pinpoints
+            for name, column in zip(self._branches, standardised.unbind(1), strict=True)
+        ]
+        heat = heats.take_along_dim(torch.stack(claims, dim=1).argmax(1)[:, None, None], dim=1)[:, 0]
 
         # Squaring the excess over the mean lets a small defect stand out from the noise of many patches.
         excess = (heat - heat.mean(1, keepdim=True)).clamp(min=0).square()

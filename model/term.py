@@ -12,6 +12,8 @@ from normalworld.model.features import Features
 class Evidence(NamedTuple):
     energy: Tensor  # batch; float32, never negative
     heat: Tensor  # batch, patch: where the energy comes from, on any scale
+    # Whether the heat points at the fault, and not merely at all that was measured.
+    pinpoints: bool = True
 
 
 @dataclass(frozen=True)

@@ -150,10 +150,10 @@ def test_an_image_sent_twice_in_one_batch_has_one_row(bench, tray):
 
 
 def test_a_batch_closes_on_its_size_and_else_on_its_deadline(bench, tray, monkeypatch):
-    sizes, score = [], Scorer.__call__
+    sizes, decide = [], Worker._decide
     bench.inspector.lines.load_all()
     monkeypatch.setattr(
-        Scorer, "__call__", lambda self, batch: sizes.append(len(batch)) or score(self, batch)
+        Worker, "_decide", lambda self, batch: sizes.append(len(batch)) or decide(self, batch)
     )
     decisions = bench.decide([tray(str(number)) for number in range(5)], batch_wait_ms=1000)
     assert sizes == [4, 1]
