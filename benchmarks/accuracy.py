@@ -165,7 +165,8 @@ def main() -> None:
             targets.at_most(
                 "false rejects, simulated, %", 100 * float(found.rejected(good=True).float().mean()), 2
             )
-    targets.conclude(binding=asked.preset == "default")
+    if asked.preset == "default":
+        targets.conclude()
 
 
 if __name__ == "__main__":

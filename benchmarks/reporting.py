@@ -20,10 +20,10 @@ class Targets:
     def at_most(self, what: str, measured: float, target: float) -> None:
         self._rows.append((what, measured, f"at most {target:g}", measured <= target))
 
-    def conclude(self, *, binding: bool = True) -> None:
+    def conclude(self) -> None:
         rows = (
             [what, f"{measured:,.2f}", target, "met" if met else "MISSED"]
             for what, measured, target, met in self._rows
         )
         table(["what", "measured", "target", ""], rows)
-        sys.exit(binding and not all(met for *_, met in self._rows))
+        sys.exit(not all(met for *_, met in self._rows))

@@ -24,10 +24,6 @@ class Dense:
             after = ("gelu", (), "none") if self._gelu else ("none", (), "")
             output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, *after)
             return output
-        if self._gelu and rows.is_cuda:
-            # cuBLAS applies GELU (by tanh, within float16's rounding) as it writes, which saves a pass.
-            fused = torch._addmm_activation(self._bias, rows.flatten(0, 1), self._weight.T, use_gelu=True)
-            return fused.unflatten(0, rows.shape[:2])  # type: ignore[no-any-return]
         rows = functional.linear(rows, self._weight, self._bias)
         return functional.gelu(rows) if self._gelu else rows
 
