@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,10 +22,13 @@ from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
+# More than any standardised energy, so that a branch given it comes first.
 _PRECEDENCE = 1000.0
 # How far another device may move the probes' scores on average. Scores are standardised: near a threshold
 # for 1%, this shift changes the false-reject rate by about a third of itself.
 _PROBE_TOLERANCE = 0.2
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +69,14 @@ class Scorer:
         self._branches = list(card.fusion.branches)
         self._energies: list[str] = []
         self.batch_size, self._device = engine.batch_size, engine.device
-        self.piece_size = min(engine.batch_size, piece_size(engine.device, self._members.shape[1]))
+        self._piece_size = min(engine.batch_size, piece_size(engine.device, self._members.shape[1]))
         shape, cuda = (card.framing.height, card.framing.width, 3), engine.device.type == "cuda"
-        self.graphs = Graphed(self._forward, shape, self.piece_size, engine.device) if cuda else None
+        self.graphs = Graphed(self._forward, shape, self._piece_size, engine.device) if cuda else None
         if engine.name != card.fitted_on:
             self._check_agreement(model.probes, engine.name)
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
-        """Score at most `piece_size` pictures."""
+        """Score one of `pieces`."""
         table, heat, *features = self.graphs(pictures) if self.graphs else self._run_plainly(pictures)
         return Scored([self._finding(row) for row in table.tolist()], Features(*features), heat)
 
@@ -83,12 +87,12 @@ class Scorer:
 
     def findings(self, pictures: Sequence[Pixels]) -> list[Finding]:
         """Score any number of pictures."""
-        pieces = [
-            pictures[start : start + self.piece_size] for start in range(0, len(pictures), self.piece_size)
-        ]
-        return list(
-            chain.from_iterable(side_by_side(lambda piece: self(piece).findings, pieces, self._device))
-        )
+        found = side_by_side(lambda piece: self(piece).findings, self.pieces(pictures), self._device)
+        return list(chain.from_iterable(found))
+
+    def pieces(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+        """Pictures, or what holds them, in as many at a time as this scorer takes."""
+        return [items[start : start + self._piece_size] for start in range(0, len(items), self._piece_size)]
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
         with torch.inference_mode():

@@ -63,12 +63,11 @@ class Worker:
             else:
                 decided[arrival.key] = self._decision(arrival, verdict="error", reason=arrival.fault)
         # On a CPU each picture is a piece, so that pictures of different lines also run side by side.
-        pieces = []
-        for live, by_key in by_model.items():
-            arrivals, size = list(by_key.values()), live.scorer.piece_size
-            pieces += [
-                (live.scorer, arrivals[start : start + size]) for start in range(0, len(arrivals), size)
-            ]
+        pieces = [
+            (live.scorer, piece)
+            for live, by_key in by_model.items()
+            for piece in live.scorer.pieces(list(by_key.values()))
+        ]
         for scored in side_by_side(lambda piece: self._score(*piece), pieces, self._lines.engine.device):
             decided |= scored
         return [decided[arrival.key] for arrival in batch]
