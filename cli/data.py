@@ -81,3 +81,6 @@ def evaluate(
         with progress_bars() as progress:
             write_report(engine, pictures, result, report, progress)
         complain(f"The studies are in {report}")
+
+
+COMMANDS = (sql, evaluate)

@@ -1,6 +1,5 @@
 """Commands that work on a line in this process."""
 
-import getpass
 import json
 import shlex
 import sys
@@ -129,28 +128,4 @@ def explain(
     say(explanation.summary, f"Nearest good example: {explanation.nearest_name}. Drawn in {out}.")
 
 
-def models(line: options.Line, as_json: options.Json = False, store: options.StoreFolder = None) -> None:
-    """List a line's model versions."""
-    from normalworld.store.store import Store
-    from normalworld.store.views import literal
-
-    with Store(options.settings(store=store).store) as opened:
-        if not opened.models.versions(line):
-            others = ", ".join(map(repr, opened.models.lines())) or "none"
-            raise ModelError(f"there is no line {line!r}; the store {opened.root} has {others}")
-        query = f"FROM models WHERE line = {literal(line)} ORDER BY version"
-        opened.export(query, "json" if as_json else "table", sys.stdout)
-
-
-def approve(
-    line: options.Line,
-    version: Annotated[int, typer.Argument(metavar="VERSION", help="As `models` lists it.")],
-    reason: Annotated[str, typer.Option(help="Recorded, with your login name and the time.")] = "approved",
-    store: options.StoreFolder = None,
-) -> None:
-    """Make a model version live: one that was held, or an earlier one."""
-    from normalworld.store.store import Store
-
-    with Store(options.settings(store=store).store) as opened:
-        opened.models.activate(line, version, by=getpass.getuser(), reason=reason)
-    say(f"Line {line!r} runs version {version}.")
+COMMANDS = (demo, fit, inspect, explain)

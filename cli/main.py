@@ -8,7 +8,7 @@ from typing import cast
 
 import typer
 
-from normalworld.cli import data, lines, stream
+from normalworld.cli import data, lines, stream, versions
 from normalworld.cli.output import LogHandler, complain
 from normalworld.errors import NormalworldError
 
@@ -19,22 +19,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (
-    lines.demo,
-    lines.fit,
-    lines.inspect,
-    lines.explain,
-    lines.models,
-    lines.approve,
-    stream.broker,
-    stream.produce,
-    stream.simulate,
-    stream.worker,
-    stream.decisions,
-    data.sql,
-    data.evaluate,
-):
-    app.command()(command)
+for module in (lines, versions, stream, data):
+    for command in module.COMMANDS:
+        app.command()(command)
 
 
 def main() -> None:

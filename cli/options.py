@@ -4,15 +4,19 @@ import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from normalworld.errors import SettingsError
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from normalworld.recipe import Recipe
     from normalworld.settings import Settings
+
+Checked = TypeVar("Checked", bound="BaseModel")
 
 Line = Annotated[str, typer.Argument(metavar="LINE", help="One product under one camera.")]
 Pictures = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Pictures, or folders of them.")]
@@ -56,21 +60,25 @@ def settings(**flags: Any) -> "Settings":
 def recipe(
     preset: str, rate: str | None, resolution: int | None, roi: str | None, ignore: list[str] | None
 ) -> "Recipe":
+    from normalworld.recipe import Recipe
+
+    return checked(
+        Recipe,
+        preset=preset,
+        false_reject_rate=None if rate is None else _share(rate),
+        resolution=resolution,
+        roi=None if roi is None else _box(roi),
+        ignore=[_box(box) for box in ignore or ()],
+    )
+
+
+def checked(kind: type[Checked], **given: Any) -> Checked:
     from pydantic import ValidationError
 
-    from normalworld.recipe import Recipe
     from normalworld.settings import describe
 
     try:
-        return Recipe.model_validate(
-            {
-                "preset": preset,
-                "false_reject_rate": None if rate is None else _share(rate),
-                "resolution": resolution,
-                "roi": None if roi is None else _box(roi),
-                "ignore": [_box(box) for box in ignore or ()],
-            }
-        )
+        return kind.model_validate(given)
     except ValidationError as error:
         raise SettingsError(describe(error)) from None
 

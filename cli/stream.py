@@ -122,3 +122,6 @@ def decisions(
                 left, heard = left - len(batch), time.monotonic()
             elif time.monotonic() - heard > (math.inf if idle is None else idle):
                 break
+
+
+COMMANDS = (broker, produce, simulate, worker, decisions)

@@ -29,6 +29,10 @@ class DamageError(StoreError):
     """A file of the store is damaged, which waiting will not mend."""
 
 
+class ConflictError(StoreError):
+    """Another process changed a line's live model first."""
+
+
 class QueryError(NormalworldError):
     """DuckDB refused a query."""
 

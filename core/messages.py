@@ -34,9 +34,14 @@ def content_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def key_of(*parts: str | int | None) -> str:
+    """32 hexadecimal digits that depend on all the parts."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
 def image_key(line: str | None, image_id: str, content_hash: str) -> str:
-    """The identity of an image, as 32 hexadecimal digits: its line, id and content together."""
-    return hashlib.sha256(json.dumps([line, image_id, content_hash]).encode()).hexdigest()[:32]
+    """The identity of an image: its line, id and content together."""
+    return key_of(line, image_id, content_hash)
 
 
 class Region(BaseModel):
@@ -74,6 +79,8 @@ class Decision(BaseModel):
     brightness: float | None = None
     sharpness: float | None = None
     captured_at: AwareDatetime | None = None
+    # When the transport took the image from its producer, and when a worker took it from the transport.
+    sent_at: AwareDatetime | None = None
     received_at: AwareDatetime
     decided_at: AwareDatetime
     late: bool = False

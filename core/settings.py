@@ -20,7 +20,11 @@ _PREFIX = "NORMALWORLD_"
 # Read by the tests, which pass their variables on to the commands that they run.
 _TEST_VARIABLE = "NORMALWORLD_TEST_BROKER"
 
+_YEAR_MINUTES = 366 * 24 * 60
+
 Positive = Annotated[int, Field(gt=0)]
+Minutes = Annotated[float, Field(gt=0, le=_YEAR_MINUTES)]
+Port = Annotated[int, Field(ge=0, le=65535)]
 # No shell expands the `~` of a path in the settings file.
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
@@ -76,6 +80,10 @@ class KafkaSettings(Section):
 
     images_topic: TopicName = "normalworld.images"
     decisions_topic: TopicName = "normalworld.decisions"
+    events_topic: TopicName = "normalworld.events"
+    feedback_topic: TopicName = "normalworld.feedback"
+    # Workers also read images from these, such as one topic for each camera.
+    more_images_topics: tuple[TopicName, ...] = ()
     group: str = "normalworld.workers"
     # These apply when a topic is created. No more workers than partitions get images.
     partitions: Positive = 12
@@ -96,6 +104,29 @@ class KafkaSettings(Section):
 class LineSettings(Section):
     # A decision made later than this after the image was sent is marked `late`.
     deadline_ms: Positive | None = None
+    # If not, a candidate that passes its checks still waits for `approve`.
+    promote: bool = True
+    # No picture for this long raises an alert. With 0, none does.
+    silent_minutes: Annotated[float, Field(ge=0, le=_YEAR_MINUTES)] = 30.0
+
+
+class JobSettings(Section):
+    """How often each job is due."""
+
+    recalibrate_minutes: Minutes = 60.0
+    refit_minutes: Minutes = 240.0
+    drift_minutes: Minutes = 5.0
+    compact_minutes: Minutes = 60.0
+    expire_minutes: Minutes = 60.0
+
+
+class ConsoleSettings(Section):
+    host: str = "127.0.0.1"
+    port: Port = 8080
+    # Needed on any address but loopback.
+    token: SecretStr | None = None
+    # Further names that browsers reach the console by.
+    allowed_hosts: tuple[str, ...] = ()
 
 
 class Settings(Section):
@@ -104,6 +135,16 @@ class Settings(Section):
     broker: str | None = None
     kafka: KafkaSettings = KafkaSettings()
     lines: dict[str, LineSettings] = {}
+    # The line of images that name none, by their `camera` header or else their topic.
+    routes: dict[str, str] = {}
+    jobs: JobSettings = JobSettings()
+    console: ConsoleSettings = ConsoleSettings()
+    # Each event is posted here. Such addresses often hold a secret.
+    webhook: SecretStr | None = None
+    # Where `worker` and `scheduler` serve their metrics and health checks.
+    metrics_host: str = "127.0.0.1"
+    metrics_port: Port | None = None
+    log_format: Literal["text", "json"] = "text"
 
     device: Annotated[str, AfterValidator(_check_device)] = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -115,8 +156,16 @@ class Settings(Section):
     batch_wait_ms: Annotated[float, Field(ge=0, le=10_000)] = 2.0
 
     max_image_bytes: Annotated[int, Field(gt=0, le=2**30)] = 64 * 2**20
-    # How many recent pictures of each line keep their tokens.
+    # Pictures sent by reference lie under this folder.
+    picture_root: UserPath | None = None
+    # How many lines one worker keeps loaded.
+    max_lines: Positive = 100
+    # How many recent pictures of each line keep their tokens, and the time between two of them.
     token_sample: Annotated[int, Field(ge=0)] = 2000
+    sample_seconds: Annotated[float, Field(ge=0, le=86_400)] = 10.0
+
+    def of_line(self, line: str | None) -> LineSettings:
+        return self.lines.get(line or "") or LineSettings()
 
 
 class _Sources(Settings, BaseSettings):
@@ -151,12 +200,14 @@ def describe(error: ValidationError) -> str:
 
 def _refuse_unknown_variables() -> None:
     """pydantic-settings passes over a variable that names no setting."""
-    names = [*Settings.model_fields, *(f"kafka__{name}" for name in KafkaSettings.model_fields)]
+    sections = {"kafka": KafkaSettings, "jobs": JobSettings, "console": ConsoleSettings}
+    names = [*Settings.model_fields]
+    names += [f"{prefix}__{name}" for prefix, section in sections.items() for name in section.model_fields]
     known = [_PREFIX + name.upper() for name in names]
     for variable in os.environ:
         name = variable.upper()
         # The names of lines are the user's own. `LineSettings` checks what follows them.
-        exempt = name == _TEST_VARIABLE or name.startswith(f"{_PREFIX}LINES__")
+        exempt = name == _TEST_VARIABLE or name.startswith((f"{_PREFIX}LINES__", f"{_PREFIX}ROUTES__"))
         if name.startswith(_PREFIX) and name not in known and not exempt:
             raise SettingsError(_unknown(variable, known))
 

@@ -36,14 +36,14 @@ def commission(
     replace: bool = False,
     progress: Progress = silent,
 ) -> Commissioned:
-    previous = store.models.live(check_line_name(line))
+    previous = store.models.in_force(check_line_name(line))
     if previous is not None and not replace:
         raise ModelError(
-            f"line {line!r} already runs version {previous}: add --replace to start a new baseline"
+            f"line {line!r} already runs version {previous.version}: add --replace to start a new baseline"
         )
     examples = read_examples(engine, recipe, paths, progress)
     model = fit(engine, recipe, examples, progress).model
     version = store.models.add(line, model.to_files() | archive.pack(examples))
     if not model.card.blind:
-        store.models.activate(line, version, by=by, reason="fit", expected=previous)
+        store.models.activate(line, version, by=by, reason="fit", kind="fit", expected=previous)
     return Commissioned(line, version, model.card, live=not model.card.blind)

@@ -3,6 +3,7 @@
 from normalworld import messages
 
 TAGS = "MAP(VARCHAR, VARCHAR)"
+MEASURES = "MAP(VARCHAR, DOUBLE)"
 REGIONS = "STRUCT(name VARCHAR, box DOUBLE[], share DOUBLE)[]"
 
 DECISION = {
@@ -22,6 +23,7 @@ DECISION = {
     "brightness": "DOUBLE",
     "sharpness": "DOUBLE",
     "captured_at": "TIMESTAMPTZ",
+    "sent_at": "TIMESTAMPTZ",
     "received_at": "TIMESTAMPTZ",
     "decided_at": "TIMESTAMPTZ",
     "late": "BOOLEAN",
@@ -34,6 +36,7 @@ SAMPLE = {
     "model_version": "BIGINT",
     "verdict": "VARCHAR",
     "decided_at": "TIMESTAMPTZ",
+    "tags": TAGS,
     "kind": "VARCHAR",
     "rows": "INTEGER",
     "columns": "INTEGER",
@@ -61,6 +64,49 @@ ACTIVATION = {
     "activated_at": "TIMESTAMPTZ",
     "activated_by": "VARCHAR",
     "reason": "VARCHAR",
+    "kind": "VARCHAR",
+    "baseline_version": "BIGINT",
+}
+
+_RECORD = {"key": "VARCHAR", "line": "VARCHAR", "recorded_at": "TIMESTAMPTZ"}
+
+# By the name of each journal's folder and view.
+JOURNALS = {
+    "events": _RECORD
+    | {
+        "kind": "VARCHAR",
+        "name": "VARCHAR",
+        "message": "VARCHAR",
+        "recorded_by": "VARCHAR",
+        "version": "BIGINT",
+    },
+    "labels": _RECORD
+    | {
+        "image_key": "VARCHAR",
+        "image_id": "VARCHAR",
+        "label": "VARCHAR",
+        "recorded_by": "VARCHAR",
+        "reason": "VARCHAR",
+        "kept": "BOOLEAN",
+    },
+    "job_runs": _RECORD
+    | {
+        "job": "VARCHAR",
+        "started_at": "TIMESTAMPTZ",
+        "outcome": "VARCHAR",
+        "reason": "VARCHAR",
+        "version": "BIGINT",
+    },
+    "measurements": _RECORD
+    | {
+        "image_key": "VARCHAR",
+        "image_id": "VARCHAR",
+        "decided_at": "TIMESTAMPTZ",
+        "tags": TAGS,
+        "baseline_version": "BIGINT",
+        "measures": MEASURES,
+    },
+    "changeovers": _RECORD | {"source": "VARCHAR", "recorded_by": "VARCHAR", "reason": "VARCHAR"},
 }
 
 

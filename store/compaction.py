@@ -21,21 +21,20 @@ GROUP_ROWS = 65_536
 PAUSE_SECONDS = 1.0
 PAUSE_AFTER_FAILURE_SECONDS = 30.0
 
-_COMMIT_LABEL = "commit-"
-
 log = logging.getLogger(__name__)
 
 
-def commit_label(earliest: int) -> str:
+def commit_label(folder: Path, earliest: int | str) -> str:
     """The label of a draft that will be published as commit `earliest` or a later one."""
-    return f"{_COMMIT_LABEL}{earliest}"
+    return f"{folder.name}-commit-{earliest}"
 
 
 class Compactor:
     """Compacts in a thread that runs while commits are being made. Any number may work on one store."""
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: Disk, folder: Path) -> None:
         self._disk = disk
+        self._folder = folder
         self._too_large: set[Span] = set()
         self._lock = threading.Lock()
         self._due = False
@@ -92,7 +91,7 @@ class Compactor:
 
     def _merges(self) -> Iterator[tuple[Span, list[Span]]]:
         families = defaultdict(list)
-        for span in live_spans(self._disk.inspections):
+        for span in live_spans(self._folder):
             if span.width < WIDTHS[-1]:
                 families[Span.around(span.first, span.width * FAN_IN)].append(span)
         for span, parts in families.items():
@@ -102,11 +101,11 @@ class Compactor:
     @store_errors()
     def _merge(self, span: Span, parts: Sequence[Span]) -> None:
         disk = self._disk
-        label = f"merge-{span.first}-{span.last}"
+        label = f"{self._folder.name}-merge-{span.first}-{span.last}"
         # Only a saving: two merges of one span give the same rows, and the second link fails.
         if not all(map(disk.past_grace, disk.drafts_labelled(label))):
             return
-        paths = [disk.inspections / part.name for part in parts]
+        paths = [self._folder / part.name for part in parts]
         # Either error means that another process has merged these.
         with suppress(FileNotFoundError, FileExistsError):
             schemas, count = [], 0
@@ -120,27 +119,27 @@ class Compactor:
             with disk.draft(label) as draft:
                 _concatenate(paths, pa.unify_schemas(schemas), draft)
                 sync(draft)
-                publish(draft, disk.inspections / span.name)
+                publish(draft, self._folder / span.name)
 
     def _delete_superseded(self) -> None:
         disk = self._disk
         doomed = []
         covered_until = -1
-        for span in list_spans(disk.inspections):
+        for span in list_spans(self._folder):
             if span.last <= covered_until:
                 doomed.append(span)
-            elif span.width > 1 and disk.past_grace(disk.inspections / span.name):
+            elif span.width > 1 and disk.past_grace(self._folder / span.name):
                 covered_until = span.last
         if not doomed:
             return
-        sync(disk.inspections)
+        sync(self._folder)
         # Deleting frees names, so first stop every paused writer that may still be about to take one.
         highest = max(span.last for span in doomed)
-        for draft in disk.drafts_labelled(f"{_COMMIT_LABEL}*"):
-            if int(draft.name.removeprefix(_COMMIT_LABEL).partition(".")[0]) <= highest:
+        for draft in disk.drafts_labelled(commit_label(self._folder, "*")):
+            if int(draft.name.partition(".")[0].rpartition("-")[2]) <= highest:
                 draft.unlink(missing_ok=True)
         for span in doomed:
-            (disk.inspections / span.name).unlink(missing_ok=True)
+            (self._folder / span.name).unlink(missing_ok=True)
 
 
 def _concatenate(paths: Sequence[Path], schema: pa.Schema, target: Path) -> None:

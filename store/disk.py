@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from normalworld.errors import DamageError, StoreError
+from normalworld.store.columns import JOURNALS
 
 FORMAT = 1
 # How long a superseded or expired file stays, so that queries which listed it can finish.
@@ -65,7 +66,8 @@ class Disk:
         if not exists:
             with suppress(FileExistsError):
                 self.write(self._format, json.dumps({"format": FORMAT}).encode())
-        make_folder(self.inspections)
+        for log in (self.inspections, *(self.root / name for name in JOURNALS)):
+            make_folder(log)
         self._prepared = True
         self.sweep_drafts()
 

@@ -1,18 +1,17 @@
-"""Finds the stored decision for a key among the log's most recent rows."""
+"""Finds the stored row for a key among the log's most recent rows."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from normalworld.messages import Decision
-from normalworld.store import parquet, rows
+from normalworld.store import parquet
 from normalworld.store.spans import ATTEMPTS, Span, live_spans, spans_holding
 
 WINDOW_ROWS = 1_000_000
@@ -28,6 +27,9 @@ _MIXERS = np.array(
 )
 
 
+Row = TypeVar("Row")
+
+
 class Part(NamedTuple):
     """A row group: what is read to confirm a key and fetch its row."""
 
@@ -41,11 +43,12 @@ def _fingerprints(keys: pa.Array) -> NDArray[np.uint64]:
     return (words.reshape(-1, 4) @ _MIXERS) & ~_PART_MASK
 
 
-class KeyIndex:
+class KeyIndex(Generic[Row]):
     """Follows the log as any process adds to it. Threads may share it; it never waits for a sync."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, decode: Callable[[pa.Table], dict[str, Row]]) -> None:
         self._folder = folder
+        self._decode = decode
         self._lock = threading.Lock()
         self._built = False
         self._next_commit = 0
@@ -55,8 +58,8 @@ class KeyIndex:
         # Replays come in runs, so the next batch usually wants the same row group.
         self._last_read: tuple[Part, pa.Table] | None = None
 
-    def find(self, keys: Collection[str]) -> tuple[dict[str, Decision], int]:
-        """The stored decisions among `keys`, and the number of the first commit that was not yet made."""
+    def find(self, keys: Collection[str]) -> tuple[dict[str, Row], int]:
+        """The stored rows among `keys`, and the number of the first commit that was not yet made."""
         with self._lock:
             for _ in range(ATTEMPTS - 1):
                 try:
@@ -72,15 +75,15 @@ class KeyIndex:
                 self._new.update(dict.fromkeys(keys, Part(Span(commit, commit), 0)))
                 self._next_commit += 1
 
-    def _find(self, keys: Collection[str]) -> tuple[dict[str, Decision], int]:
+    def _find(self, keys: Collection[str]) -> tuple[dict[str, Row], int]:
         self._catch_up()
-        found: dict[str, Decision] = {}
+        found: dict[str, Row] = {}
         for part, wanted in self._candidates(keys).items():
             if self._last_read is None or self._last_read[0] != part:
                 with parquet.reading(self._folder / part.span.name) as file:
                     self._last_read = part, file.read_row_group(part.group, use_threads=False)
             table = self._last_read[1]
-            found |= rows.decode(table.filter(pc.is_in(table["key"], pa.array(wanted))))
+            found |= self._decode(table.filter(pc.is_in(table["key"], pa.array(wanted))))
         return found, self._next_commit
 
     def _candidates(self, keys: Collection[str]) -> dict[Part, list[str]]:

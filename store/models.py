@@ -7,11 +7,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import EllipsisType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 
-from normalworld.errors import StoreError
+from normalworld.errors import ConflictError, ModelError, StoreError
 from normalworld.messages import content_hash
 from normalworld.settings import MAX_LINE_NAME_BYTES, check_line_name
 from normalworld.store.disk import (
@@ -30,12 +30,16 @@ from normalworld.store.disk import (
 _MANIFEST = "manifest.json"
 _FILE_NAME = re.compile(r"[a-z0-9][a-z0-9._-]*")
 
+Change = Literal["fit", "approval", "promotion", "rollback"]
+
 
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     created_at: AwareDatetime
     sha256: dict[str, str]
+    # Files that are those of an earlier version, and lie in that one's folder.
+    borrowed: dict[str, int] = {}
 
 
 class Activation(BaseModel):
@@ -49,6 +53,10 @@ class Activation(BaseModel):
     activated_at: AwareDatetime
     activated_by: str
     reason: str
+    # Only a promotion is a job's doing. After a rollback, jobs promote nothing until the next approval.
+    kind: Change
+    # The last version that a person approved, from which drift is measured.
+    baseline_version: int
 
 
 Record = TypeVar("Record", Manifest, Activation)
@@ -61,14 +69,21 @@ class Models:
         self._seen: dict[str, tuple[Activation, str]] = {}
 
     @store_errors()
-    def add(self, line: str, files: Mapping[str, bytes]) -> int:
-        """Store the files as the line's next version, which is not live until it is activated."""
+    def add(self, line: str, files: Mapping[str, bytes], parent: int | None = None) -> int:
+        """Store the files, and the parent's others, as the line's next version. It is not yet live."""
         check_line_name(line)
         for name in files:
             if name == _MANIFEST or not _FILE_NAME.fullmatch(name):
                 raise StoreError(f"{name!r} cannot name a file of a model")
         checksums = {name: content_hash(data) for name, data in files.items()}
-        manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums)
+        borrowed = {}
+        if parent is not None:
+            lender = self.manifest(line, parent)
+            borrowed = {
+                name: lender.borrowed.get(name, parent) for name in lender.sha256.keys() - files.keys()
+            }
+            checksums = lender.sha256 | checksums
+        manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums, borrowed=borrowed)
         self._disk.prepare()
         make_folder(self._versions(line))
         with self._disk.draft("model") as draft:
@@ -85,14 +100,14 @@ class Models:
     @store_errors()
     def read(self, line: str, version: int, names: Iterable[str]) -> dict[str, bytes]:
         """The named files of a version, each checked against its checksum."""
-        checksums = self.manifest(line, version).sha256
-        files = {}
+        manifest, files = self.manifest(line, version), {}
+        checksums = manifest.sha256
         for name in names:
             if name not in checksums:
                 raise StoreError(
                     f"version {version} of line {line!r} has no {name}, only {sorted(checksums)}"
                 )
-            path = self._version(line, version) / name
+            path = self._version(line, manifest.borrowed.get(name, version)) / name
             files[name] = path.read_bytes()
             if content_hash(files[name]) != checksums[name]:
                 raise damaged(path, f"it does not match its checksum in {_MANIFEST}")
@@ -109,41 +124,68 @@ class Models:
 
     @store_errors()
     def activate(
-        self, line: str, version: int, *, by: str, reason: str, expected: int | EllipsisType | None = ...
-    ) -> None:
-        """Make a version live. If `expected` is given, that version (or none, for `None`) must be live."""
+        self,
+        line: str,
+        version: int,
+        *,
+        by: str,
+        reason: str,
+        kind: Change = "approval",
+        expected: Activation | EllipsisType | None = ...,
+    ) -> Activation:
+        """Make a version live. If `expected` is given, that activation (or none) must still be in force."""
         self.read(line, version, self.manifest(line, version).sha256)
         self._disk.prepare()
         make_folder(self._activations(line))
         while True:
-            latest = self._latest(line)
-            live = latest.version if latest else None
-            if expected is not ... and live != expected:
-                raise StoreError(
-                    f"the live version of line {line!r} is {live or 'none'} where {expected or 'none'} "
-                    f"was expected, so version {version} was not activated"
+            latest = self.in_force(line)
+            if expected is not ... and latest != expected:
+                raise ConflictError(
+                    f"line {line!r} was changed meanwhile, so version {version} was not activated"
                 )
+            # A version that a job made never becomes the baseline, not even by a rollback to it.
+            before = [each for each in self.history(line) if kind == "promotion" or each.version == version]
             activation = Activation(
                 number=latest.number + 1 if latest else 1,
                 version=version,
-                previous_version=live,
+                previous_version=latest.version if latest else None,
                 activated_at=datetime.now(UTC),
                 activated_by=by,
                 reason=reason,
+                kind=kind,
+                baseline_version=version if kind in ("fit", "approval") else before[-1].baseline_version,
             )
             with suppress(FileExistsError):
-                return self._disk.write(self._activation(line, activation.number), _dump(activation))
+                self._disk.write(self._activation(line, activation.number), _dump(activation))
+                return activation
+
+    def rollback(self, line: str, *, by: str, reason: str) -> Activation:
+        """Undo the latest change of version that is not yet undone."""
+        history, standing = self.history(line), list[int]()
+        for activation in history:
+            if activation.kind == "rollback":
+                standing.pop()
+            else:
+                standing.append(activation.version)
+        if len(standing) < 2:
+            raise ModelError(f"line {line!r} has no earlier version to go back to")
+        return self.activate(line, standing[-2], by=by, reason=reason, kind="rollback", expected=history[-1])
 
     @store_errors()
     def live(self, line: str) -> int | None:
         """The live version as of now, for the price of one `stat`. Any text may be asked about."""
-        latest = self._latest(line)
+        latest = self.in_force(line)
         return latest.version if latest else None
 
     @store_errors()
     def lines(self) -> list[str]:
         """The lines that have a version, live or not."""
         return [line for line in lines_in(self._disk.models) if self.versions(line)]
+
+    def check_known(self, line: str) -> None:
+        if len(line.encode(errors="surrogatepass")) > MAX_LINE_NAME_BYTES or not self.versions(line):
+            others = ", ".join(map(repr, self.lines())) or "none"
+            raise ModelError(f"there is no line {line[:100]!r}; the store {self._disk.root} has {others}")
 
     @store_errors()
     def versions(self, line: str) -> list[int]:
@@ -155,7 +197,8 @@ class Models:
         numbers = _numbers(self._activations(line), ".json")
         return [_load(Activation, self._activation(line, number)) for number in numbers]
 
-    def _latest(self, line: str) -> Activation | None:
+    @store_errors()
+    def in_force(self, line: str) -> Activation | None:
         seen = self._seen.get(line)
         if seen and not exists(seen[1]):
             return seen[0]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from normalworld.store.columns import REGIONS, TAGS
+from normalworld.store.columns import MEASURES, REGIONS, TAGS
 from normalworld.store.disk import damaged
 
 _ARROW_TYPES = {
@@ -20,6 +20,7 @@ _ARROW_TYPES = {
     "DOUBLE": pa.float64(),
     "TIMESTAMPTZ": pa.timestamp("us", "UTC"),
     TAGS: pa.map_(pa.string(), pa.string()),
+    MEASURES: pa.map_(pa.string(), pa.float64()),
     REGIONS: pa.list_(pa.struct({"name": pa.string(), "box": pa.list_(pa.float64()), "share": pa.float64()})),
 }
 

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -19,8 +19,9 @@ from normalworld.messages import Verdict
 from normalworld.store import columns
 from normalworld.store.disk import Disk, line_folder, lines_in, list_names, make_folder, store_errors
 
-# "sample" is drawn without regard to the verdict; "flagged" is for rejects and near misses.
-Kind = Literal["sample", "flagged"]
+# "sample" is drawn without regard to the verdict; "flagged" is for rejects and near misses; "labelled" is
+# for those that an operator has marked.
+Kind = Literal["sample", "flagged", "labelled"]
 
 _NAME = re.compile(r"(?P<number>\d{12})-(?P<key>[0-9a-f]{32})\.parquet(?P<marker>\.expired)?")
 
@@ -33,6 +34,7 @@ class Sample:
     model_version: int
     verdict: Verdict
     decided_at: datetime
+    tags: dict[str, str] = field(default_factory=dict)
     kind: Kind
     # The grid of patches, and the length of each token.
     rows: int
@@ -132,6 +134,6 @@ def _read(path: Path) -> Sample | None:
     from normalworld.store import parquet
 
     with suppress(FileNotFoundError), parquet.reading(path) as file:
-        (row,) = file.read(list(columns.SAMPLE), use_threads=False).to_pylist()
+        (row,) = file.read(list(columns.SAMPLE), use_threads=False).to_pylist(maps_as_pydicts="strict")
         return Sample(**row)
     return None

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from normalworld.store.inspections import Inspections
+    from normalworld.store.logs import Logs
 
 
 class Store:
@@ -27,18 +28,22 @@ class Store:
             self._disk.check()
         self.samples = Samples(self._disk)
         self.models = Models(self._disk)
-        self._inspections: Inspections | None = None
         self._lock = threading.Lock()
+        self._opened: Logs | None = None
+
+    @property
+    def logs(self) -> "Logs":
+        with self._lock:
+            if self._opened is None:
+                # Here, so that queries do not wait for pyarrow and numpy.
+                from normalworld.store.logs import Logs
+
+                self._opened = Logs(self._disk)
+            return self._opened
 
     @property
     def inspections(self) -> "Inspections":
-        with self._lock:
-            if self._inspections is None:
-                # Here, so that queries do not wait for pyarrow and numpy.
-                from normalworld.store.inspections import Inspections
-
-                self._inspections = Inspections(self._disk)
-            return self._inspections
+        return self.logs.inspections
 
     def query(self, sql: str) -> "pa.Table":
         """The answer to one SELECT over the views."""
@@ -55,8 +60,8 @@ class Store:
 
     def close(self) -> None:
         """Finish the merges that are due, and stop the thread that makes them."""
-        if self._inspections is not None:
-            self._inspections.close()
+        if self._opened is not None:
+            self._opened.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 import glob
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,14 +42,22 @@ def all_views(disk: Disk, samples: Samples, models: Models) -> list[View]:
         View(
             "inspections",
             columns.inspection(),
-            files=lambda: [disk.inspections / span.name for span in live_spans(disk.inspections)],
+            files=partial(_files, disk.inspections),
             # `decided_at::DATE` gives the same day through the calendar library, nine times slower.
             select=f"*, {{{energies}}} AS energies, make_timestamp(epoch_us(decided_at))::DATE AS day",
+        ),
+        *(
+            View(name, types, files=partial(_files, disk.root / name))
+            for name, types in columns.JOURNALS.items()
         ),
         View("tokens", columns.SAMPLE, files=samples.files),
         View("models", columns.MODEL, records=lambda: list(_versions(models))),
         View("activations", columns.ACTIVATION, records=lambda: list(_activations(models))),
     ]
+
+
+def _files(log: Path) -> list[Path]:
+    return [log / span.name for span in live_spans(log)]
 
 
 def identifier(name: str) -> str:

@@ -201,7 +201,7 @@ def test_output_is_utf8_in_any_locale(start):
 
 
 def test_every_command_has_help_and_is_documented(normalworld):
-    page = (Path(__file__).parents[1] / "docs/commands.md").read_text()
+    page = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
     for command in app.registered_commands:
         name = command.callback.__name__
         flags = set(re.findall(r"^  (--[a-z-]+)", normalworld(name, "--help").out, re.MULTILINE))

@@ -29,7 +29,7 @@ from test_store_support import (
 from normalworld import messages
 from normalworld.errors import StoreError
 from normalworld.messages import Decision
-from normalworld.store import columns, compaction, index, inspections, spans
+from normalworld.store import columns, compaction, index, log, spans
 from normalworld.store.store import Store
 
 
@@ -95,7 +95,7 @@ def test_the_index_keeps_the_window_and_forgets_what_lies_before_it(store, monke
 
 def test_looking_up_does_not_wait_for_a_write(store, monkeypatch):
     commit_each(store, [0])
-    write_synced, found = inspections.write_synced, []
+    write_synced, found = log.write_synced, []
 
     def look_up_meanwhile(*arguments):
         thread = threading.Thread(target=lambda: found.extend(store.inspections.stored([decision(0).key])))
@@ -104,7 +104,7 @@ def test_looking_up_does_not_wait_for_a_write(store, monkeypatch):
         assert found == [decision(0).key]
         write_synced(*arguments)
 
-    monkeypatch.setattr(inspections, "write_synced", look_up_meanwhile)
+    monkeypatch.setattr(log, "write_synced", look_up_meanwhile)
     assert store.inspections.append([decision(1)]) == [decision(1)]
 
 
@@ -132,7 +132,7 @@ def test_processes_that_race_agree_on_every_image_while_a_reader_sees_each_once(
 
 
 @pytest.mark.usefixtures("no_background_compaction")
-@pytest.mark.parametrize(("module", "step"), [(inspections, "write_synced"), (os, "link")])
+@pytest.mark.parametrize(("module", "step"), [(log, "write_synced"), (os, "link")])
 def test_a_writer_that_wakes_after_its_number_was_merged_away_takes_a_new_one(
     store, monkeypatch, module, step
 ):

@@ -26,7 +26,9 @@ def test_another_process_sees_each_activation_and_the_views_keep_the_history(mod
     for version, reason in (1, "fit"), (2, "refit"), (1, "it's worse"):
         models.activate("caps", version, by="ann", reason=reason)
         assert other.models.live("caps") == version
-    assert rows(other, "SELECT * EXCLUDE activated_at FROM activations ORDER BY number") == [
+    assert rows(
+        other, "SELECT * EXCLUDE (activated_at, kind, baseline_version) FROM activations ORDER BY number"
+    ) == [
         ("caps", 1, 1, None, "ann", "fit"),
         ("caps", 2, 2, 1, "ann", "refit"),
         ("caps", 3, 1, 2, "ann", "it's worse"),
@@ -42,11 +44,11 @@ def test_another_process_sees_each_activation_and_the_views_keep_the_history(mod
 def test_a_guarded_activation_is_refused_when_another_version_is_live(models):
     for _ in range(3):
         models.add("caps", MODEL)
-    models.activate("caps", 1, by="a", reason="", expected=None)
-    for expected in None, 2:
-        with pytest.raises(StoreError, match="is 1 where"):
+    first = models.activate("caps", 1, by="a", reason="", expected=None)
+    models.activate("caps", 2, by="a", reason="", expected=first)
+    for expected in None, first:
+        with pytest.raises(StoreError, match="changed meanwhile"):
             models.activate("caps", 3, by="a", reason="", expected=expected)
-    models.activate("caps", 2, by="a", reason="", expected=1)
     assert [each.version for each in models.history("caps")] == [1, 2]
 
 

@@ -78,7 +78,7 @@ def commit_each(store, numbers):
 
 def compact(root, grace_seconds=0):
     """Merge what is due; then, in a second round, delete what that superseded."""
-    compactor = Compactor(Disk(root, grace_seconds))
+    compactor = Compactor(Disk(root, grace_seconds), root / "inspections")
     return compactor.compact() or compactor.compact()
 
 

@@ -22,7 +22,7 @@ from normalworld.model import engine
 from normalworld.model.model import MODEL_FILES
 from normalworld.model.scorer import Scorer
 from normalworld.settings import Settings
-from normalworld.store import inspections
+from normalworld.store import log
 from normalworld.store.disk import line_folder
 from normalworld.transport.memory import MemoryTransport
 from normalworld.workers.patience import Patience
@@ -174,7 +174,7 @@ def test_a_decision_past_its_lines_deadline_is_late(bench, tray, hours, late):
 
 FAULTS = {
     "scoring": (Scorer, "__call__", torch.OutOfMemoryError("the device is full")),
-    "storing": (inspections, "write_synced", OSError(errno.ENOSPC, "No space left on device")),
+    "storing": (log, "write_synced", OSError(errno.ENOSPC, "No space left on device")),
     "publishing": (Run, "publish", TransportError("the broker is away")),
     "committing": (Run, "commit", TransportError("the broker is away")),
 }
@@ -242,7 +242,10 @@ def test_a_passing_fault_is_waited_out_and_is_no_verdict(bench, tray, fail_once,
 
 def test_sampled_tokens_are_in_sql_and_bounded(bench, tray):
     rejects = [tray(f"bad-{number}", "missing") for number in range(3)]
-    bench.decide([*rejects, *(tray(f"good-{number}") for number in range(6))], token_sample=4)
+    with bench.working(token_sample=4) as decide:
+        # One at a time: the pictures of a batch run side by side, and end in any order.
+        for image in (*rejects, *(tray(f"good-{number}") for number in range(6))):
+            decide([image])
     rows = bench.rows("tokens")
     kept = [("bad-2", "flagged"), *((f"good-{number}", "sample") for number in range(2, 6))]
     assert [(row["image_id"], row["kind"]) for row in rows] == kept

@@ -109,6 +109,7 @@ class Worker:
             model_version=live.version if live else None,
             tags=dict(image.tags),
             captured_at=image.captured_at,
+            sent_at=arrival.delivery.sent_at,
             received_at=arrival.received_at,
             decided_at=now,
             late=deadline is not None and now - arrival.delivery.sent_at > deadline,

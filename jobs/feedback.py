@@ -1,0 +1,92 @@
+"""An operator's labels, and the pictures that are kept for them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from normalworld.errors import PictureError
+from normalworld.messages import content_hash
+from normalworld.records import Feedback, Label
+from normalworld.settings import Settings
+from normalworld.store.samples import Sample
+from normalworld.store.store import Store
+from normalworld.store.views import literal
+
+# The pictures of this many of a line's latest labels are kept.
+LABELLED_PICTURES = 500
+
+
+def give(
+    store: Store,
+    feedback: Feedback,
+    *,
+    key: str | None = None,
+    encode: Callable[[dict[str, Any]], Sample] | None = None,
+) -> Label:
+    """Record a label. One with the `key` of an earlier one is a resend, and changes nothing.
+
+    `encode` makes the sample from the inspection's row, if the picture was not kept.
+    """
+    row = _inspection(store, feedback)
+    sample = store.samples.find(feedback.line, row["key"]) or (encode(row) if encode else None)
+    if sample and feedback.label != "none":
+        store.samples.add([replace(sample, kind="labelled")], keep=LABELLED_PICTURES)
+    label = Label(
+        line=feedback.line,
+        image_key=row["key"],
+        image_id=feedback.image_id,
+        label=feedback.label,
+        recorded_by=feedback.by,
+        reason=feedback.reason,
+        kept=sample is not None,
+    )
+    label = label.model_copy(update={"key": key}) if key else label
+    store.logs.labels.add([label])
+    return label
+
+
+def in_force(store: Store, line: str) -> dict[str, Label]:
+    """The latest label of each image that has one, by the image's key."""
+    latest = {label.image_key: label for label in store.logs.labels.read(line=line)}
+    return {key: label for key, label in latest.items() if label.label != "none"}
+
+
+def about_file(feedback: Feedback, picture: Path | None, max_bytes: int) -> tuple[Feedback, bytes | None]:
+    """The feedback tied to the content of its picture, and that content. A file's id is its full path."""
+    path = picture or Path(feedback.image_id)
+    if not picture and not os.path.isfile(path):  # noqa: PTH113 (which raises on an id that is too long)
+        return feedback, None
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes)
+    except OSError as error:
+        raise PictureError(f"{path} cannot be read: {error.strerror}") from None
+    image_id = feedback.image_id if picture else str(path.resolve())
+    return feedback.model_copy(update={"image_id": image_id, "content_hash": content_hash(data)}), data
+
+
+def sample_of(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:
+    """Encode the picture of an inspection as the version that judged it did."""
+    # Here, so that labels on kept pictures do not wait for torch.
+    from normalworld.jobs.pictures import encode_again
+
+    return encode_again(store, settings, data, row)
+
+
+def _inspection(store: Store, feedback: Feedback) -> dict[str, Any]:
+    wanted = feedback.model_dump(include={"line", "image_id", "content_hash"}, exclude_none=True)
+    rows: list[dict[str, Any]] = store.query(
+        "SELECT key, line, image_id, model_version, verdict, reason, decided_at, tags FROM inspections "
+        f"WHERE {' AND '.join(f'{name} = {literal(value)}' for name, value in wanted.items())} "
+        "ORDER BY decided_at DESC LIMIT 1"
+    ).to_pylist(maps_as_pydicts="strict")
+    if not rows:
+        content = " with this content" * ("content_hash" in wanted)
+        raise PictureError(f"line {feedback.line!r} has inspected no image {feedback.image_id!r}{content}")
+    if rows[0]["verdict"] == "error":
+        raise PictureError(
+            f"{feedback.image_id!r} could not be scored, so it takes no label: {rows[0]['reason']}"
+        )
+    return rows[0]
