@@ -1,7 +1,6 @@
 """The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
 
 import io
-import logging
 import os
 import sys
 from typing import cast
@@ -9,7 +8,7 @@ from typing import cast
 import typer
 
 from normalworld.cli import data, lines, stream, versions
-from normalworld.cli.output import LogHandler, complain
+from normalworld.cli.output import complain, start_log
 from normalworld.errors import NormalworldError
 
 app = typer.Typer(
@@ -29,9 +28,7 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
-    log = logging.getLogger("normalworld")
-    log.setLevel(logging.INFO)
-    log.addHandler(LogHandler())
+    start_log()
     try:
         app(prog_name="normalworld")
     except NormalworldError as error:

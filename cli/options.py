@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
+from normalworld.cli.output import log_as_json
 from normalworld.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -54,7 +55,10 @@ Ignore = Annotated[
 def settings(**flags: Any) -> "Settings":
     from normalworld.settings import load_settings
 
-    return load_settings(**flags)
+    loaded = load_settings(**flags)
+    if loaded.log_format == "json":
+        log_as_json()
+    return loaded
 
 
 def recipe(

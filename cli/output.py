@@ -29,15 +29,32 @@ def complain(text: str) -> None:
     print(_inert(text), file=sys.stderr, flush=True)
 
 
-class LogHandler(logging.Handler):
+class _LogHandler(logging.Handler):
     """Looks standard error up each time, since a progress bar takes it over to print above itself."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
         complain(self.format(record))
+
+
+_LOG_HANDLER = _LogHandler()
+
+
+def start_log() -> None:
+    """Our own news, and the warnings of the libraries that run a part of a process."""
+    _LOG_HANDLER.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    levels = {"normalworld": logging.INFO, "uvicorn": logging.WARNING, "apscheduler": logging.ERROR}
+    for name, level in levels.items():
+        log = logging.getLogger(name)
+        log.setLevel(level)
+        log.addHandler(_LOG_HANDLER)
+
+
+def log_as_json() -> None:
+    """One object a line, with whatever a record was given as `extra`."""
+    from pythonjsonlogger.json import JsonFormatter
+
+    names = {"levelname": "level", "name": "logger"}
+    _LOG_HANDLER.setFormatter(JsonFormatter([*names, "message"], rename_fields=names, timestamp="time"))
 
 
 @contextmanager
