@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Scores = NDArray[np.float64]
 
+# An accepted picture this close under the threshold is a near miss.
+NEAR_MISS = 0.5
 CONFIDENCE = 0.9
 _TAIL_SHARE = 0.25
 # With this many scores expected above the threshold, they speak for themselves.

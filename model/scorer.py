@@ -53,7 +53,8 @@ class Scored:
 
 
 class Scorer:
-    def __init__(self, engine: Engine, model: Model) -> None:
+    def __init__(self, engine: Engine, model: Model, *, graphs: bool = True) -> None:
+        """Without CUDA graphs it is slower, and may work beside the engine's other scorers."""
         self.card = card = model.card
         self._extractor = engine.extractor(card.backbone, card.framing)
         self._terms = [
@@ -70,7 +71,7 @@ class Scorer:
         self._energies: list[str] = []
         self.batch_size, self._device = engine.batch_size, engine.device
         self._piece_size = min(engine.batch_size, piece_size(engine.device, self._members.shape[1]))
-        shape, cuda = (card.framing.height, card.framing.width, 3), engine.device.type == "cuda"
+        shape, cuda = (card.framing.height, card.framing.width, 3), graphs and engine.device.type == "cuda"
         self.graphs = Graphed(self._forward, shape, self._piece_size, engine.device) if cuda else None
         if engine.name != card.fitted_on:
             self._check_agreement(model.probes, engine.name)
@@ -96,7 +97,7 @@ class Scorer:
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
         with torch.inference_mode():
-            return self._forward(torch.from_numpy(np.stack(pictures)))
+            return self._forward(torch.from_numpy(np.stack(pictures)).to(self._device))
 
     def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features = self._extractor(pixels)

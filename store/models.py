@@ -98,6 +98,18 @@ class Models:
         return version
 
     @store_errors()
+    def discard(self, line: str, version: int) -> None:
+        """Remove a version that was never live. The newest stays, so that no number is used twice."""
+        if version >= max(self.versions(line)) or any(each.version == version for each in self.history(line)):
+            raise StoreError(f"version {version} of line {line!r} has been live or is the newest, so it stays")
+        self._disk.prepare()
+        folder = self._version(line, version)
+        with self._disk.draft("discarded") as draft, suppress(FileNotFoundError):
+            folder.rename(draft)
+            if any(each.version == version for each in self.history(line)):  # Someone approved it meanwhile.
+                draft.rename(folder)
+
+    @store_errors()
     def read(self, line: str, version: int, names: Iterable[str]) -> dict[str, bytes]:
         """The named files of a version, each checked against its checksum."""
         manifest, files = self.manifest(line, version), {}
