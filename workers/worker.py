@@ -33,7 +33,7 @@ class Worker:
             for name, line in settings.lines.items()
             if line.deadline_ms
         }
-        self._sampler = Sampler(store.samples, settings.token_sample) if store else None
+        self._sampler = Sampler(store.samples, settings) if store else None
 
     def run(self, channel: Channel, stop: threading.Event) -> None:
         """Once `stop` is set, finish the images in hand and return."""
