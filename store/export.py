@@ -2,11 +2,13 @@
 
 import csv
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import IO, Literal, TextIO
 
+from normalworld.store.limits import Limits
 from normalworld.store.sql import Answer, run
 from normalworld.store.views import View, identifier
 
@@ -15,9 +17,12 @@ Form = Literal["table", "csv", "json"]
 # A table is for reading; CSV and JSON give whole values.
 MAX_CELL_CHARACTERS = 80
 _FLOATS = ("FLOAT", "DOUBLE")
+# Where a spreadsheet would find a formula in ids and tags, which come from outside. In many countries a
+# cell also begins after a semicolon.
+_FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[ "]*[-=+@])')
 
 
-def write(sql: str, views: Sequence[View], form: Form, out: TextIO) -> None:
+def write(sql: str, views: Sequence[View], form: Form, out: TextIO, limits: Limits | None = None) -> None:
     """The text waits in a temporary file, so a retry repeats no row and a slow reader needs no store file."""
     render = {"table": _table, "csv": _csv, "json": _json}[form]
     with _spool() as spool:
@@ -27,7 +32,7 @@ def write(sql: str, views: Sequence[View], form: Form, out: TextIO) -> None:
             spool.truncate()
             render(answer, spool)
 
-        run(sql, views, consume)
+        run(sql, views, consume, limits)
         spool.seek(0)
         shutil.copyfileobj(spool, out)
 
@@ -53,13 +58,21 @@ def _json(answer: Answer, out: IO[str]) -> None:
 
 
 def _csv(answer: Answer, out: IO[str]) -> None:
-    def cell(name: str, kind: str) -> str:
-        # A spreadsheet would run text that starts like a formula, and ids and tags come from outside.
-        return rf"regexp_replace({name}, '^[-=+@\t\r]', '''\0')" if kind == "VARCHAR" else f"{name}::VARCHAR"
-
+    numeric = _numeric(answer)
     writer = csv.writer(out)
-    writer.writerow(answer.relation.columns)
-    writer.writerows(answer.stream(_each_column(answer, cell)))
+    writer.writerow(_FORMULA.sub("'", name) for name in answer.relation.columns)
+    for row in answer.stream(_each_column(answer, lambda name, _: f"{name}::VARCHAR")):
+        writer.writerow(
+            text if number or text is None else _FORMULA.sub("'", text)
+            for text, number in zip(row, numeric, strict=True)
+        )
+
+
+def _numeric(answer: Answer) -> list[bool]:
+    return [
+        str(kind).endswith(("INT", "INTEGER", *_FLOATS)) or kind.id == "decimal"
+        for kind in answer.relation.types
+    ]
 
 
 def _table(answer: Answer, out: IO[str]) -> None:
@@ -74,10 +87,7 @@ def _table(answer: Answer, out: IO[str]) -> None:
         )
         out.write("  ".join(padded).rstrip() + "\n")
 
-    numeric = [
-        str(kind).endswith(("INT", "INTEGER", *_FLOATS)) or kind.id == "decimal"
-        for kind in answer.relation.types
-    ]
+    numeric = _numeric(answer)
     header = list(map(_legible, answer.relation.columns))
     widths = list(map(len, header))
     # The widths are known only after the last row.

@@ -1,15 +1,17 @@
 """The store: a folder of inspections, samples and models, and SQL over them."""
 
+import shutil
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TextIO
 
-from normalworld.store import export
+from normalworld.store import apart, catalog, export
 from normalworld.store.disk import GRACE_SECONDS, Disk, store_errors
+from normalworld.store.limits import Limits
 from normalworld.store.models import Models
 from normalworld.store.samples import Samples
-from normalworld.store.sql import run
-from normalworld.store.views import View, all_views
+from normalworld.store.sql import Answer, run
+from normalworld.store.views import all_views
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -45,18 +47,30 @@ class Store:
     def inspections(self) -> "Inspections":
         return self.logs.inspections
 
-    def query(self, sql: str) -> "pa.Table":
-        """The answer to one SELECT over the views."""
-        return run(sql, self._views(), lambda answer: answer.relation.to_arrow_table())
+    def query(self, sql: str, *, limits: Limits | None = None) -> "pa.Table":
+        """The answer to one SELECT over the views. With `limits`, it can read nothing else."""
+        if limits is None:
+            return run(sql, all_views(self._disk), Answer.table)
+        import pyarrow as pa
 
-    def export(self, sql: str, form: export.Form, out: TextIO) -> None:
+        with apart.answered(self.root, sql, "arrow", limits) as answer:
+            return pa.ipc.open_file(answer.read_bytes()).read_all()
+
+    def export(self, sql: str, form: export.Form, out: TextIO, *, limits: Limits | None = None) -> None:
         """Write the answer as a table, CSV or JSON lines, in bounded memory, once the query has succeeded."""
-        export.write(sql, self._views(), form, out)
+        if limits is None:
+            export.write(sql, all_views(self._disk), form, out)
+            return
+        with (
+            apart.answered(self.root, sql, form, limits) as answer,
+            answer.open(encoding="utf-8", newline="") as text,
+        ):
+            shutil.copyfileobj(text, out)
 
     @store_errors()
     def view_sql(self) -> str:
-        """Statements that give any DuckDB the views, over the files that are there now."""
-        return "".join(view.define(view.files()) for view in self._views())
+        """Statements that give any DuckDB the views and macros, over the files that are there now."""
+        return catalog.whole(all_views(self._disk))
 
     def close(self) -> None:
         """Finish the merges that are due, and stop the thread that makes them."""
@@ -68,6 +82,3 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _views(self) -> list[View]:
-        return all_views(self._disk, self.samples, self.models)

@@ -36,7 +36,8 @@ class View(NamedTuple):
         return f"CREATE OR REPLACE VIEW {self.name} AS SELECT {self.select} FROM {source};\n"
 
 
-def all_views(disk: Disk, samples: Samples, models: Models) -> list[View]:
+def all_views(disk: Disk) -> list[View]:
+    samples, models = Samples(disk), Models(disk)
     energies = ", ".join(f"{literal(name)}: {identifier(name)}" for name in messages.ENERGIES)
     return [
         View(
@@ -68,13 +69,18 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def pattern(path: Path) -> str:
+    """DuckDB takes every file name for a pattern."""
+    return glob.escape(str(path))
+
+
 def _parquet(types: Mapping[str, str], files: Sequence[Path]) -> str:
     # With the schema given, files are opened only as they are scanned, and a column that one lacks is NULL.
     schema = ", ".join(
         f"{literal(name)}: {{name: {literal(name)}, type: {literal(kind)}, default_value: NULL}}"
         for name, kind in types.items()
     )
-    paths = ",\n".join(literal(glob.escape(str(path))) for path in files)
+    paths = ",\n".join(literal(pattern(path)) for path in files)
     return f"read_parquet([\n{paths}\n], hive_partitioning = false, schema = MAP {{{schema}}})"
 
 

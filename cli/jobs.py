@@ -1,0 +1,5 @@
+"""Commands that run jobs and show alerts."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()
