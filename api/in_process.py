@@ -1,29 +1,14 @@
 """The worker in this process, over the in-memory transport."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 
+from normalworld.api.parts import Part
 from normalworld.messages import Decision, Image
 from normalworld.transport.memory import MemoryTransport
 from normalworld.workers.worker import Worker
 
 _POLL_SECONDS = 0.05
-
-
-class _Task(threading.Thread):
-    """A daemon, so that a script can end without having read all its decisions."""
-
-    def __init__(self, work: Callable[[], None]) -> None:
-        super().__init__(daemon=True)
-        self._work = work
-        self.failure: BaseException | None = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self._work()
-        except BaseException as error:
-            self.failure = error
 
 
 def decide(worker: Worker, images: Iterable[Image]) -> Generator[list[Decision], None, None]:
@@ -47,10 +32,10 @@ def decide(worker: Worker, images: Iterable[Image]) -> Generator[list[Decision],
                 if stop.is_set():
                     return
 
-    tasks: list[_Task] = []
+    tasks: list[Part] = []
     try:
         with transport.reader(from_start=True) as reader:
-            working, sending = tasks = [_Task(work), _Task(send)]
+            working, sending = tasks = [Part("worker", work), Part("sender", send)]
             while sending.is_alive() or received < sent:
                 stopped = not working.is_alive()
                 if decisions := reader.poll(_POLL_SECONDS):
@@ -64,5 +49,4 @@ def decide(worker: Worker, images: Iterable[Image]) -> Generator[list[Decision],
         for task in tasks[:1]:
             task.join()
     for task in tasks:
-        if task.failure:
-            raise task.failure
+        task.check()
