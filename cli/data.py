@@ -18,11 +18,11 @@ def sql(
     as_json: options.Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     views: Annotated[
-        bool, typer.Option("--views", help="Print the views' definitions, for plain DuckDB.")
+        bool, typer.Option("--views", help="Print the views and macros, for plain DuckDB.")
     ] = False,
     store: options.StoreFolder = None,
 ) -> None:
-    """Query the views inspections, tokens, models and activations."""
+    """Query verdicts, drift, models and alerts. `SHOW TABLES` lists the views."""
     from normalworld.store.store import Store
 
     if as_json and as_csv:

@@ -25,8 +25,18 @@ class Record(BaseModel):
 class Event(Record):
     """Something that people should hear of."""
 
+    # A refusal is of messages on the feedback topic. The last five are never stored as events: the view
+    # `events` derives them from activations and changeovers.
     kind: Literal[
-        "alert", "acknowledged", "cleared", "fit", "promotion", "approval", "rollback", "changeover"
+        "alert",
+        "acknowledged",
+        "cleared",
+        "refusal",
+        "fit",
+        "promotion",
+        "approval",
+        "rollback",
+        "changeover",
     ]
     # For the first three kinds, which alert, such as `drift`.
     name: str | None = None

@@ -1,11 +1,16 @@
 """Alerts: each is opened once, may be acknowledged, and is cleared when its cause has gone."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from normalworld.messages import key_of
 from normalworld.records import Event
+from normalworld.store.disk import store_errors
 from normalworld.store.journal import Journal
+from normalworld.store.spans import Span, live_spans
+
+# A line and the name of an alert.
+Place = tuple[str | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -14,29 +19,29 @@ class Alert:
     acknowledged: Event | None = None
 
 
+class _State(NamedTuple):
+    alerts: dict[Place, Alert]
+    # The key of the event that last cleared each. All who open it again derive the same key from that.
+    cleared: dict[Place, str]
+
+
 class Alerts:
     """A line has at most one open alert of each name, however many processes notice the cause."""
 
     def __init__(self, events: Journal[Event]) -> None:
         self._events = events
+        self._known: tuple[list[Span], _State] = [], _State({}, {})
 
-    def current(self) -> dict[tuple[str | None, str | None], Alert]:
+    def current(self) -> dict[Place, Alert]:
         """The open alerts by line and name, oldest first."""
-        alerts: dict[tuple[str | None, str | None], Alert] = {}
-        for event in self._events.read():
-            place = event.line, event.name
-            if event.kind == "alert":
-                alerts[place] = Alert(event)
-            elif event.kind == "acknowledged" and place in alerts:
-                alerts[place] = Alert(alerts[place].opened, event)
-            elif event.kind == "cleared":
-                alerts.pop(place, None)
-        return alerts
+        return dict(self._state().alerts)
 
     def open(self, line: str | None, name: str, message: str, version: int | None = None) -> None:
         """Does nothing while that alert is open."""
-        episode = sum(event.line == line for event in self._events.read(name=name, kind="cleared"))
-        key = key_of(line, name, episode)
+        alerts, cleared = self._state()
+        if (line, name) in alerts:
+            return
+        key = key_of(line, name, cleared.get((line, name)))
         self._events.add(
             [Event(key=key, line=line, kind="alert", name=name, message=message, version=version)]
         )
@@ -47,6 +52,25 @@ class Alerts:
     def clear(self, line: str | None, name: str, message: str) -> None:
         """Does nothing unless that alert is open."""
         self._follow(line, name, kind="cleared", message=message)
+
+    @store_errors()
+    def _state(self) -> _State:
+        """The journal is read again only if its files have changed."""
+        spans, (known, state) = live_spans(self._events.log._folder), self._known
+        if spans == known:
+            return state
+        alerts, cleared = state = _State({}, {})
+        for event in self._events.read():
+            place = event.line, event.name
+            if event.kind == "alert":
+                alerts[place] = Alert(event)
+            elif event.kind == "acknowledged" and place in alerts:
+                alerts[place] = Alert(alerts[place].opened, event)
+            elif event.kind == "cleared":
+                alerts.pop(place, None)
+                cleared[place] = event.key
+        self._known = spans, state
+        return state
 
     def _follow(self, line: str | None, name: str, **what: Any) -> None:
         if alert := self.current().get((line, name)):

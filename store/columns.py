@@ -54,6 +54,17 @@ MODEL = {
     "threshold": "DOUBLE",
     "false_reject_rate": "DOUBLE",
     "pictures": "BIGINT",
+    "made_by": "VARCHAR",
+    "parent_version": "BIGINT",
+}
+
+BASELINE = {
+    "line": "VARCHAR",
+    "version": "BIGINT",
+    "in_force": "BOOLEAN",
+    "measure": "VARCHAR",
+    "usual": "DOUBLE[]",
+    "spread": "DOUBLE",
 }
 
 ACTIVATION = {
@@ -70,7 +81,7 @@ ACTIVATION = {
 
 _RECORD = {"key": "VARCHAR", "line": "VARCHAR", "recorded_at": "TIMESTAMPTZ"}
 
-# By the name of each journal's folder and view.
+# By the name of each journal's folder.
 JOURNALS = {
     "events": _RECORD
     | {

@@ -2,14 +2,19 @@
 
 import shutil
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TextIO
 
 from normalworld.store import apart, catalog, export
-from normalworld.store.disk import GRACE_SECONDS, Disk, store_errors
+from normalworld.store.columns import JOURNALS
+from normalworld.store.disk import ABANDONED_SECONDS, GRACE_SECONDS, Disk, store_errors
 from normalworld.store.limits import Limits
+from normalworld.store.model_rows import ModelRows
 from normalworld.store.models import Models
+from normalworld.store.notes import Notes
 from normalworld.store.samples import Samples
+from normalworld.store.spans import list_spans
 from normalworld.store.sql import Answer, run
 from normalworld.store.views import all_views
 
@@ -18,6 +23,7 @@ if TYPE_CHECKING:
 
     from normalworld.store.inspections import Inspections
     from normalworld.store.logs import Logs
+    from normalworld.store.tail import Tail
 
 
 class Store:
@@ -30,6 +36,8 @@ class Store:
             self._disk.check()
         self.samples = Samples(self._disk)
         self.models = Models(self._disk)
+        self.model_rows = ModelRows(self._disk)
+        self.notes = Notes(self._disk)
         self._lock = threading.Lock()
         self._opened: Logs | None = None
 
@@ -46,6 +54,28 @@ class Store:
     @property
     def inspections(self) -> "Inspections":
         return self.logs.inspections
+
+    def tail(self, log: str, columns: Sequence[str]) -> "Tail":
+        """A reader of what is added to `inspections` or a journal."""
+        from normalworld.store.tail import Tail
+
+        return Tail(self.root / log, columns)
+
+    @store_errors()
+    def commits(self, log: str) -> int:
+        return max((span.last + 1 for span in list_spans(self.root / log)), default=0)
+
+    @store_errors()
+    def count_log_files(self) -> int:
+        return sum(len(list_spans(self.root / log)) for log in ("inspections", *JOURNALS))
+
+    @store_errors()
+    def sweep_drafts(self) -> int:
+        """Delete the drafts of processes that died, and count them."""
+        self._disk.tick()
+        stale = [each for each in self._disk.drafts_labelled("*") if self._disk.age(each) > ABANDONED_SECONDS]
+        self._disk.sweep_drafts()
+        return len(stale)
 
     def query(self, sql: str, *, limits: Limits | None = None) -> "pa.Table":
         """The answer to one SELECT over the views. With `limits`, it can read nothing else."""

@@ -2,16 +2,15 @@
 
 import glob
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from normalworld import messages
-from normalworld.errors import StoreError
 from normalworld.store import columns
 from normalworld.store.disk import Disk
-from normalworld.store.models import Models
+from normalworld.store.model_rows import ModelRows
 from normalworld.store.samples import Samples
 from normalworld.store.spans import live_spans
 
@@ -21,23 +20,32 @@ class View(NamedTuple):
     columns: Mapping[str, str]
     # A view has its rows in Parquet files or, if they are few, in its own definition.
     files: Callable[[], list[Path]] = list
-    records: Callable[[], list[dict[str, Any]]] = list
+    records: Callable[[], Iterable[Mapping[str, Any]]] = list
     select: str = "*"
+    # Whether the view has the column `place`: the order in which rows were stored, whatever the clocks said.
+    numbered: bool = False
 
     def define(self, files: Sequence[Path]) -> str:
-        return self._create(_parquet(self.columns, files) if files else _inline(self.columns, self.records()))
+        if files:
+            return self._create(_parquet(self.columns, files), "ORDER BY filename, file_row_number")
+        return self._create(_inline(self.columns, list(self.records())))
 
     def declare(self) -> str:
         """A view that can be listed and described at no cost, and refuses to be read."""
         refusal = literal(f"write the name {self.name} out in the query to read that view")
         return self._create(f"(SELECT * FROM {_nulls(self.columns)} WHERE error({refusal}))")
 
-    def _create(self, source: str) -> str:
-        return f"CREATE OR REPLACE VIEW {self.name} AS SELECT {self.select} FROM {source};\n"
+    def _create(self, source: str, order: str = "") -> str:
+        select = self.select + f", row_number() OVER ({order}) AS place" * self.numbered
+        return f"CREATE OR REPLACE VIEW {self.name} AS SELECT {select} FROM {source};\n"
 
 
 def all_views(disk: Disk) -> list[View]:
-    samples, models = Samples(disk), Models(disk)
+    samples, models = Samples(disk), ModelRows(disk)
+
+    def journal(name: str) -> View:
+        return View(name, columns.JOURNALS[name], files=partial(_files, disk.root / name))
+
     energies = ", ".join(f"{literal(name)}: {identifier(name)}" for name in messages.ENERGIES)
     return [
         View(
@@ -47,13 +55,13 @@ def all_views(disk: Disk) -> list[View]:
             # `decided_at::DATE` gives the same day through the calendar library, nine times slower.
             select=f"*, {{{energies}}} AS energies, make_timestamp(epoch_us(decided_at))::DATE AS day",
         ),
-        *(
-            View(name, types, files=partial(_files, disk.root / name))
-            for name, types in columns.JOURNALS.items()
-        ),
+        journal("events")._replace(name="recorded_events"),
+        journal("labels")._replace(numbered=True),
+        *map(journal, ("job_runs", "measurements", "changeovers")),
         View("tokens", columns.SAMPLE, files=samples.files),
-        View("models", columns.MODEL, records=lambda: list(_versions(models))),
-        View("activations", columns.ACTIVATION, records=lambda: list(_activations(models))),
+        View("models", columns.MODEL, records=models.versions),
+        View("activations", columns.ACTIVATION, records=models.activations),
+        View("baselines", columns.BASELINE, records=models.baselines),
     ]
 
 
@@ -87,32 +95,9 @@ def _parquet(types: Mapping[str, str], files: Sequence[Path]) -> str:
 def _inline(types: Mapping[str, str], records: Sequence[Mapping[str, Any]]) -> str:
     if not records:
         return f"(SELECT * FROM {_nulls(types)} WHERE false)"
-    rows = json.dumps([{name: record.get(name) for name in types} for record in records], default=str)
+    rows = json.dumps([{name: record.get(name) for name in types} for record in records])
     return f"(SELECT unnest(from_json({literal(rows)}, {literal(json.dumps([types]))}), max_depth := 2))"
 
 
 def _nulls(types: Mapping[str, str]) -> str:
     return f"(SELECT {', '.join(f'NULL::{kind} AS {identifier(name)}' for name, kind in types.items())})"
-
-
-def _versions(models: Models) -> Iterator[dict[str, Any]]:
-    for line in models.lines():
-        live = models.live(line)
-        for version in models.versions(line):
-            try:
-                facts = dict(json.loads(models.read(line, version, ["model.json"])["model.json"]))
-            except (ValueError, TypeError) as error:
-                raise StoreError(f"model.json of version {version} of {line!r} is no JSON object") from error
-            created_at = models.manifest(line, version).created_at
-            yield facts | {
-                "line": line,
-                "version": version,
-                "created_at": created_at,
-                "live": version == live,
-            }
-
-
-def _activations(models: Models) -> Iterator[dict[str, Any]]:
-    for line in models.lines():
-        for activation in models.history(line):
-            yield {"line": line, **activation.model_dump()}
