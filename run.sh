@@ -11,7 +11,8 @@ python=${PYTHON:-python3}
 set_up() (
     cd "$root"
     # A strict editable install is a tree of links under build/, one for each file, so a new file needs another.
-    state=$({ pwd; cat pyproject.toml constraints.txt; echo */*.py */*.html */*.sql */*.xml; } | cksum)
+    files=$(echo */*.py */*.html */*.sql */*.xml console/static/* console/templates/*)
+    state=$({ pwd; cat pyproject.toml constraints.txt; echo "$files"; } | cksum)
     if [ -d build ] && [ -f .venv/state ] && [ "$(cat .venv/state)" = "$state" ]; then
         return
     fi

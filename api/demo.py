@@ -4,21 +4,25 @@ import getpass
 import itertools
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from normalworld.api.inspector import Inspector
+from normalworld.api.system import System
 from normalworld.errors import SettingsError
 from normalworld.jobs.commission import Commissioned
 from normalworld.messages import Decision
 from normalworld.producers.simulated import PackingLine
 from normalworld.progress import Progress
 from normalworld.recipe import Recipe
-from normalworld.settings import Settings
+from normalworld.settings import JobSettings, Settings
 
 LINE = "demo"
+_TRAY_SECONDS = 0.5
+# Soon enough to be seen at work.
+_JOBS = JobSettings(drift_minutes=0.25, recalibrate_minutes=3, refit_minutes=10)
+_OF_THE_MACHINE = ("device", "precision", "weights", "batch_size", "console")
 SUMMARY = f"""\
 SELECT tags['truth'] AS truth, count(*) AS trays, count(*) FILTER (verdict <> 'accept') AS diverted,
        round(median(score), 1) AS median_score, mode(branch) AS usual_branch
@@ -47,30 +51,44 @@ def commission_simulated(
     return fitted
 
 
-@dataclass(frozen=True)
 class Demo:
-    inspector: Inspector
-    seed: int
+    def __init__(self, inspector: Inspector, seed: int) -> None:
+        self.inspector = inspector
+        self._seed = seed
+        self._trays = PackingLine(2 * seed + 1).images(LINE)
 
     @classmethod
     @contextmanager
     def open(cls, settings: Settings, store: Path | None, seed: int) -> Iterator[Self]:
-        """The store of `settings` is left alone: the demo's is `store`, or a temporary one."""
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            Inspector(settings.model_copy(update={"store": store or Path(scratch)})) as inspector,
-        ):
-            if inspector.store.models.versions(LINE):
-                raise SettingsError(f"{store} already holds a demo: choose another folder, or delete it")
-            yield cls(inspector, seed)
+        """Its store is `store`, or a temporary one. No store, broker or webhook of `settings` hears of it."""
+        with tempfile.TemporaryDirectory() as scratch:
+            own = Settings(
+                store=store or Path(scratch),
+                jobs=_JOBS,
+                sample_seconds=1,
+                token_sample=400,
+                **{name: getattr(settings, name) for name in _OF_THE_MACHINE},
+            )
+            with Inspector(own) as inspector:
+                if inspector.store.models.versions(LINE):
+                    raise SettingsError(f"{store} already holds a demo: choose another folder, or delete it")
+                yield cls(inspector, seed)
 
     def commission(self, good: int, recipe: Recipe, progress: Progress) -> Commissioned:
-        return commission_simulated(self.inspector, LINE, PackingLine(2 * self.seed), good, recipe, progress)
+        return commission_simulated(self.inspector, LINE, PackingLine(2 * self._seed), good, recipe, progress)
 
-    def inspect(self, parts: int) -> Iterator[Decision]:
-        images = itertools.islice(PackingLine(2 * self.seed + 1).images(LINE), parts)
-        with closing(self.inspector.decide(images)) as batches:
-            yield from itertools.chain.from_iterable(batches)
+    def inspect(self, system: System, parts: int) -> Iterator[Decision]:
+        """The next trays, as fast as they can be judged. It ends early if the system stops."""
+        with system.transport.reader(from_start=False) as reader:
+            system.feed(itertools.islice(self._trays, parts))
+            while parts > 0 and not system.stop.is_set():
+                trays = [decision for decision in reader.poll(0.1) if "truth" in decision.tags]
+                parts -= len(trays)
+                yield from trays
+
+    def carry_on(self, system: System) -> None:
+        """Send further trays at a line's pace, until the system stops."""
+        system.feed(itertools.takewhile(lambda _: not system.stop.wait(_TRAY_SECONDS), self._trays))
 
     def tally(self) -> dict[str, int]:
         (row,) = self.inspector.store.query(_TALLY).to_pylist()

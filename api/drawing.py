@@ -4,7 +4,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
@@ -13,8 +12,6 @@ from normalworld.errors import SettingsError
 from normalworld.settings import Box
 
 _PANEL_INCHES = 4.5
-# A hyperedge with less of the anomaly than this is not outlined, unless it leads.
-_LEAST_SHARE = 0.2
 
 
 def _extent(box: Box) -> tuple[float, float, float, float]:
@@ -33,22 +30,14 @@ def figure(explanation: Explanation) -> Figure:
         panel.imshow(explanation.picture, extent=_extent(explanation.picture_box))
     good.imshow(explanation.nearest, extent=_extent(explanation.roi))
 
-    floor = np.median(explanation.heat)
-    heat = ((explanation.heat - floor) / (explanation.heat.max() - floor + 1e-12)).clip(0, 1)
-    # Every picture has a hottest spot. That of a good part is drawn faintly.
-    strength = 0.7 if explanation.score > explanation.threshold else 0.25
-    overlay = np.stack(
-        [np.ones_like(heat), 0.9 * (1 - heat), np.zeros_like(heat), strength * heat**1.5], axis=2
-    )
-    heated.imshow(overlay, extent=_extent(explanation.roi), interpolation="bilinear")
+    heated.imshow(explanation.overlay(), extent=_extent(explanation.roi), interpolation="bilinear")
     for rank, region in enumerate(explanation.regions):
-        if not rank or region.share >= _LEAST_SHARE:
-            x, y, x_end, y_end = region.box
-            style: dict[str, Any] = {"linewidth": 1 if rank else 2.5, "linestyle": "--" if rank else "-"}
-            label = f"{region.name}: {region.share:.0%}"
-            heated.add_patch(
-                Rectangle((x, y), x_end - x, y_end - y, fill=False, color="cyan", label=label, **style)
-            )
+        x, y, x_end, y_end = region.box
+        style: dict[str, Any] = {"linewidth": 1 if rank else 2.5, "linestyle": "--" if rank else "-"}
+        label = f"{region.name}: {region.share:.0%}"
+        heated.add_patch(
+            Rectangle((x, y), x_end - x, y_end - y, fill=False, color="cyan", label=label, **style)
+        )
     drawn.legend(loc="outside lower center", ncols=len(explanation.regions), frameon=False)
 
     titles = (

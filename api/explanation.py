@@ -1,37 +1,34 @@
 """Why a picture got its score."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from normalworld.api.inspector import Inspector
+from normalworld.api.reasons import in_words
 from normalworld.errors import PictureError
-from normalworld.images import Framing, Pixels, decode, from_jpeg
+from normalworld.images import Framing, Pixels, decode, from_jpeg, to_jpeg
+from normalworld.jobs.pictures import examples_of, features_of
 from normalworld.messages import Region
-from normalworld.model import archive
+from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.model import MODEL_FILES, Model
 from normalworld.model.scorer import Scored, Scorer
 from normalworld.settings import WHOLE, Box
 from normalworld.store.samples import Sample
+from normalworld.store.store import Store
 from normalworld.store.views import literal
 
 _SHOWN_PIXELS = 800
-_MEANINGS = {
-    "exemplar": "a region differs from that region in the most similar good pictures",
-    "memory": "a spot is unlike anything in the most similar good pictures",
-    "area": "the loose parts cover an unusual area, by colour or thickness",
-    "inventory": "the loose parts differ in number, shape or length",
-    "cls": "the picture as a whole is unusual",
-    "patch": "patches are unusual for their places",
-    "rel": "pairs of patches are related unusually",
-    "hist": "the mix of relations between patches is unusual",
-    "hyper": "regions are unusual for their places",
-    "hrel": "regions are related unusually",
-}
+_LOADED_VERSIONS = 4
+# A hyperedge with less of the anomaly than this is not outlined, unless it leads.
+_LEAST_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,53 +44,88 @@ class Explanation:
     picture_box: Box
     heat: NDArray[np.float32]  # rows, columns
     roi: Box
+    # The most responsible first.
     regions: tuple[Region, ...]
     nearest: Pixels
     nearest_name: str
 
+    def overlay(self) -> NDArray[np.float32]:
+        """The heat as colours to lay over the region of interest: (rows, columns, RGBA), from 0 to 1."""
+        floor = np.median(self.heat)
+        heat = ((self.heat - floor) / (self.heat.max() - floor + 1e-12)).clip(0, 1)
+        # Every picture has a hottest spot. That of a good part is drawn faintly.
+        strength = 0.7 if self.score > self.threshold else 0.35
+        channels = [np.ones_like(heat), 0.9 * (1 - heat), np.zeros_like(heat), strength * heat**1.5]
+        return np.stack(channels, axis=2, dtype=np.float32)
+
+
+class _Version(NamedTuple):
+    number: int
+    scorer: Scorer
+    # Of the good examples that the fit did not doubt.
+    keys: Tensor
+    names: list[str]
+    jpegs: list[bytes]
+
+
+class Explainer:
+    """Keeps a few versions loaded. It may work beside a worker on the same engine."""
+
+    def __init__(self, store: Store, engine: Engine) -> None:
+        self._store = store
+        self._engine = engine
+        self._version = lru_cache(_LOADED_VERSIONS)(self._load)
+
+    def of_sample(self, sample: Sample) -> Explanation:
+        """By the version that judged it."""
+        version = self._version(sample.line, sample.model_version)
+        scored = version.scorer.rescore(features_of([sample], self._engine))
+        roi = version.scorer.card.framing.roi
+        return _assemble(version, scored, sample.image_id, from_jpeg(sample.picture), roi)
+
+    def of_picture(self, line: str, number: int, name: str, data: bytes) -> Explanation:
+        version = self._version(line, number)
+        framing = version.scorer.card.framing
+        scored = version.scorer([decode(data, framing)])
+        return _assemble(version, scored, name, decode(data, _whole(framing)), WHOLE)
+
+    def _load(self, line: str, number: int) -> _Version:
+        model = Model.from_files(self._store.models.read(line, number, MODEL_FILES))
+        examples = examples_of(self._store, self._engine, line, number)
+        doubted = {outlier.picture for outlier in model.card.outliers}
+        trusted = [index for index, name in enumerate(examples.names) if name not in doubted]
+        return _Version(
+            number,
+            Scorer(self._engine, model, graphs=False),
+            _keys(examples.features)[trusted],
+            [examples.names[index] for index in trusted],
+            [to_jpeg(examples.features.pixels[index].cpu().numpy()) for index in trusted],
+        )
+
 
 def explain(inspector: Inspector, line: str, picture: str) -> Explanation:
     """Of a file, by the live model; or of the latest image with this id, by the model that judged it."""
-    engine = inspector.engine
+    explainer = Explainer(inspector.store, inspector.engine)
     try:
         data = Path(picture).read_bytes()
     except OSError as error:
-        sample = _find_sample(inspector, line, picture, error)
-        version = sample.model_version
-        scorer = Scorer(engine, Model.from_files(inspector.store.models.read(line, version, MODEL_FILES)))
-        shown, shown_box = from_jpeg(sample.picture), scorer.card.framing.roi
-        pixels = torch.tensor(shown[None], device=engine.device)
-        tokens = torch.tensor(np.frombuffer(sample.tokens, np.float16)).to(engine.device, engine.dtype)
-        tokens = tokens.view(1, -1, sample.dim)
-        scored = scorer.rescore(Features(pixels, tokens[:, 1:], tokens[:, 0]))
-    else:
-        version, scorer = inspector.lines.live(line)
-        scored = scorer([decode(data, scorer.card.framing)])
-        shown, shown_box = decode(data, _whole(scorer.card.framing)), WHOLE
-    return _assemble(inspector, line, version, scorer, scored, picture, shown, shown_box)
+        return explainer.of_sample(_find_sample(inspector.store, line, picture, error))
+    return explainer.of_picture(line, inspector.lines.live(line).version, picture, data)
 
 
-def _assemble(
-    inspector: Inspector,
-    line: str,
-    version: int,
-    scorer: Scorer,
-    scored: Scored,
-    name: str,
-    shown: Pixels,
-    box: Box,
-) -> Explanation:
-    card, (finding,), features = scorer.card, scored.findings, scored.features
+def _keys(features: Features) -> Tensor:
+    """Only distances between keys are used, and those do not depend on the centre."""
+    return features.keys(torch.zeros((), device=features.tokens.device))
+
+
+def _assemble(version: _Version, scored: Scored, name: str, shown: Pixels, box: Box) -> Explanation:
+    card, (finding,), features = version.scorer.card, scored.findings, scored.features
     if not finding.finite:
         raise PictureError("the picture's score is not a finite number")
-    files = inspector.store.models.read(line, version, archive.EXAMPLE_FILES)
-    examples = archive.unpack(files, card.framing, inspector.engine)
-    centre = features.tokens[0].float().mean(0)
-    distances = (examples.features.keys(centre) - features.keys(centre)).norm(dim=1)
-    doubted = {outlier.picture for outlier in card.outliers}
-    nearest = next(index for index in distances.argsort().tolist() if examples.names[index] not in doubted)
-    why = f"{_MEANINGS[finding.branch]} ({finding.branch}), at {finding.regions[0].name}"
-    figures = f"score {finding.score:.2f}, threshold {card.threshold:.2f}, version {version}"
+    nearest = int((version.keys - _keys(features)).norm(dim=1).argmin())
+    leading, *others = finding.regions
+    figures = f"score {finding.score:.2f}, threshold {card.threshold:.2f}, version {version.number}"
+    why = in_words(finding.branch, leading.name)
     return Explanation(
         name=name,
         summary=(f"accept ({figures})" if finding.score <= card.threshold else f"reject ({figures}): {why}"),
@@ -101,16 +133,16 @@ def _assemble(
         threshold=card.threshold,
         picture=shown,
         picture_box=box,
-        heat=scored.heat.view(features.grid).cpu().numpy(),
+        heat=scored.heat.view(features.grid).float().cpu().numpy(),
         roi=card.framing.roi,
-        regions=finding.regions,
-        nearest=examples.features.pixels[nearest].cpu().numpy(),
-        nearest_name=examples.names[nearest],
+        regions=(leading, *(region for region in others if region.share >= _LEAST_SHARE)),
+        nearest=from_jpeg(version.jpegs[nearest]),
+        nearest_name=version.names[nearest],
     )
 
 
-def _find_sample(inspector: Inspector, line: str, image_id: str, as_file: OSError) -> Sample:
-    rows = inspector.store.query(
+def _find_sample(store: Store, line: str, image_id: str, as_file: OSError) -> Sample:
+    rows = store.query(
         f"SELECT key FROM inspections WHERE line = {literal(line)} AND image_id = {literal(image_id)} "
         "ORDER BY decided_at DESC LIMIT 1"
     ).to_pylist()
@@ -118,7 +150,7 @@ def _find_sample(inspector: Inspector, line: str, image_id: str, as_file: OSErro
         raise PictureError(
             f"{image_id!r} is neither a file ({as_file.strerror}) nor an image of line {line!r}"
         )
-    sample = inspector.store.samples.find(line, rows[0]["key"])
+    sample = store.samples.find(line, rows[0]["key"])
     if not sample:
         raise PictureError(
             f"the picture of {image_id!r} was not kept; only recent rejects, near misses and a sample are. "

@@ -7,7 +7,9 @@ from collections.abc import Callable
 class Part(threading.Thread):
     """A daemon, so that one that waits for a camera does not keep the process alive."""
 
-    def __init__(self, name: str, work: Callable[[], None], on_failure: threading.Event | None = None) -> None:
+    def __init__(
+        self, name: str, work: Callable[[], None], on_failure: threading.Event | None = None
+    ) -> None:
         super().__init__(name=name, daemon=True)
         self._work = work
         self._on_failure = on_failure

@@ -1,6 +1,6 @@
 """Why a score is high, in plain words."""
 
-_MEANINGS = {
+MEANINGS = {
     "exemplar": "a region differs from that region in the most similar good pictures",
     "memory": "a spot is unlike anything in the most similar good pictures",
     "area": "the loose parts cover an unusual area, by colour or thickness",
@@ -16,4 +16,4 @@ _MEANINGS = {
 
 def in_words(branch: str, region: str) -> str:
     """From a decision's `branch` and the name of its first region."""
-    return f"{_MEANINGS[branch]}, at {region}"
+    return f"{MEANINGS[branch]}, at {region}"
