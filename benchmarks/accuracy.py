@@ -78,7 +78,7 @@ class Run:
 
 
 def run(engine: Engine, recipe: Recipe, dataset: Dataset) -> Run:
-    model, held_out = fit(engine, recipe, read_examples(engine, recipe, dataset.train))
+    model, held_out, *_ = fit(engine, recipe, read_examples(engine, recipe, dataset.train))
     findings = [found for found in score_files(Scorer(engine, model), dataset.test) if found]
     if len(findings) < len(dataset.test):
         raise SystemExit(f"some test pictures of {dataset.name} could not be scored")

@@ -25,10 +25,11 @@ from normalworld.evaluation.resnet import load_resnet, resnet_scores
 from normalworld.evaluation.separation import separation
 from normalworld.evaluation.study import Cell, Study
 from normalworld.model import paper
-from normalworld.model.crossfit import FOLDS, LEAST_PICTURES
+from normalworld.model.crossfit import LEAST_PICTURES
 from normalworld.model.engine import Engine
 from normalworld.model.hypergraph import HYPEREDGES
 from normalworld.model.presets import PRESETS
+from normalworld.model.term import FOLDS
 from normalworld.progress import Progress, silent
 
 

@@ -6,11 +6,10 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from normalworld.model.crossfit import cross_fit, energies_of
+from normalworld.model.crossfit import Crossed, energies, energies_of
 from normalworld.model.features import Features
 from normalworld.model.fusion import Quotient
 from normalworld.model.paper import PaperEnergies
-from normalworld.progress import silent
 
 
 class Basis(NamedTuple):
@@ -31,11 +30,10 @@ class World:
     @classmethod
     def fit(cls, basis: Basis, hypergraph: Tensor | None = None) -> Self:
         good, groups, validation = basis
-        kind = _energies_over(hypergraph)
-        term = kind.fit(good, groups)
+        term, judges = PaperEnergies.cross_fit(good, groups, hypergraph)
         if validation is not None:
             return cls(term, energies_of([term], validation))
-        return cls(term, cross_fit([kind], good, groups, good, groups, silent("", 0)))
+        return cls(term, energies(Crossed([(term, judges)])(good, groups)))
 
     def energies(self, features: Features) -> dict[str, Tensor]:
         return energies_of([self.term], features)
@@ -47,14 +45,3 @@ class World:
 
     def scores(self, features: Features) -> Tensor:
         return self.quotient()(self.energies(features))
-
-
-def _energies_over(chosen: Tensor | None) -> type[PaperEnergies]:
-    """`cross_fit` takes kinds of term, so the hypergraph has to be part of the kind."""
-
-    class Energies(PaperEnergies):
-        @classmethod
-        def fit(cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None) -> Self:
-            return super().fit(good, groups, chosen)
-
-    return Energies

@@ -42,8 +42,13 @@ def commission(
             f"line {line!r} already runs version {previous.version}: add --replace to start a new baseline"
         )
     examples = read_examples(engine, recipe, paths, progress)
-    model = fit(engine, recipe, examples, progress).model
-    version = store.models.add(line, model.to_files() | archive.pack(examples))
+    model, _, anchors, challenge, probes = fit(engine, recipe, examples, progress)
+    files = (
+        archive.pack("examples", anchors)
+        | archive.pack("challenge", challenge)
+        | archive.pack("probes", probes)
+    )
+    version = store.models.add(line, model.to_files() | files)
     if not model.card.blind:
         store.models.activate(line, version, by=by, reason="fit", kind="fit", expected=previous)
     return Commissioned(line, version, model.card, live=not model.card.blind)

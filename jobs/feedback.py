@@ -48,8 +48,11 @@ def give(
 
 
 def in_force(store: Store, line: str) -> dict[str, Label]:
-    """The latest label of each image that has one, by the image's key."""
-    latest = {label.image_key: label for label in store.logs.labels.read(line=line)}
+    """The latest label of each image that has one, by the image's key, oldest first."""
+    latest: dict[str, Label] = {}
+    for label in store.logs.labels.read(line=line):
+        latest.pop(label.image_key, None)
+        latest[label.image_key] = label
     return {key: label for key, label in latest.items() if label.label != "none"}
 
 

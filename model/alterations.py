@@ -37,13 +37,13 @@ def jittered(pixels: Tensor) -> Tensor:
     return moved.mul(1 + 0.08 * light.view(-1, 1, 1, 1)).round().clamp(0, 255).byte().contiguous()
 
 
-class Challenge(NamedTuple):
+class Defects(NamedTuple):
     pixels: Tensor
     sources: Tensor  # the picture that each was made from
     grades: list[str]
 
 
-def artificial_defects(pixels: Tensor) -> Challenge:
+def artificial_defects(pixels: Tensor) -> Defects:
     """Regions of each grade pasted from elsewhere, erased, or moved aside, where the pictures have detail."""
     plan = list(itertools.product(range(_REPEATS), get_args(Kind), GRADES))
     sources = evenly(len(pixels), len(plan)).repeat(len(plan))[: len(plan)]
@@ -52,7 +52,12 @@ def artificial_defects(pixels: Tensor) -> Challenge:
         _spoil(picture, kind, GRADES[grade], generator)
         for picture, (_, kind, grade) in zip(pixels[sources].cpu(), plan, strict=True)
     ]
-    return Challenge(torch.stack(spoilt), sources, [grade for *_, grade in plan])
+    return Defects(torch.stack(spoilt), sources, [grade for *_, grade in plan])
+
+
+def faded(spoilt: Tensor, originals: Tensor, strengths: Tensor) -> Tensor:
+    """Defects that show only in part, each with its strength from 0 to 1."""
+    return originals.cpu().float().lerp(spoilt.cpu().float(), strengths.view(-1, 1, 1, 1)).round().byte()
 
 
 def _spoil(picture: Tensor, kind: Kind, size: float, generator: torch.Generator) -> Tensor:

@@ -18,6 +18,9 @@ _ENOUGH_ABOVE = 20
 _PRIOR_SCORES = 8
 _PRIOR_SCALE = 0.55
 _DRAWS = 20_000
+# Of a stream, the tail is at least this many scores, and reaches this far past the threshold.
+_STREAM_TAIL, _PAST_THRESHOLD = 60, 1.0
+_ROUNDS = 12
 
 
 class Calibration(NamedTuple):
@@ -55,3 +58,48 @@ def tail_estimate(scores: Scores, rate: float) -> Calibration:
     decays = np.random.default_rng(1).gamma(evidence, 1 / excess, _DRAWS)
     rates = _draw_share_above(count, above) * np.exp(-decays * reach)
     return Calibration(float(start + reach), float(np.quantile(rates, CONFIDENCE)))
+
+
+def tightest(scores: Scores, rate: float) -> float:
+    """The lowest threshold that these scores of good parts could still bear."""
+    return float(np.quantile(scores, 1 - min(4 * rate, 0.5)))
+
+
+class Tail(NamedTuple):
+    """The upper tail of the good parts' scores: `share` of them lie above `start`, falling off by `scale`."""
+
+    start: float
+    share: float
+    scale: float
+
+    @classmethod
+    def of_stream(cls, scores: Scores, rate: float) -> "Tail":
+        """From the scores of all parts, accepted or not, among which there may be defects.
+
+        Accepted scores alone lack the tail, and all scores have that of the defects. So an exponential is
+        fitted up to a little past the threshold that it implies, where defects are still thinly spread, and
+        continued from there. No earlier threshold enters, so errors do not add up from round to round.
+        """
+        low, median = np.quantile(scores, [0.2, 0.5])
+        tail, ceiling = cls(median, 0.5, _PRIOR_SCALE), median + 5 * max(median - low, _PRIOR_SCALE / 2)
+        for _ in range(_ROUNDS):
+            below = np.sort(scores[scores <= ceiling])
+            wanted = max(_STREAM_TAIL, round(5 * rate * len(below)))
+            above = min(wanted, round(len(below) * max(_TAIL_SHARE, rate)), len(below) - 1)
+            start, excess = below[-above - 1], below[len(below) - above :].sum() - above * below[-above - 1]
+            scale, width = tail.scale, max(ceiling - start, 1e-3)
+            for _ in range(_ROUNDS):
+                # The scores cut off by the ceiling are put back as the present scale expects them.
+                hidden = min(above * math.exp(-width / scale) / -math.expm1(-width / scale), above)
+                total = excess + hidden * (width + scale) + _PRIOR_SCORES * _PRIOR_SCALE
+                scale = total / (above + hidden + _PRIOR_SCORES)
+            tail = cls(float(start), (above + hidden + 1) / (len(below) + hidden + 1), float(scale))
+            ceiling = max(tail.threshold(rate), median) + _PAST_THRESHOLD
+        return tail
+
+    def threshold(self, rate: float) -> float:
+        return self.start + self.scale * math.log(self.share / rate)
+
+    def rate(self, threshold: float) -> float:
+        """The share of good parts above a threshold."""
+        return math.exp(min(math.log(self.share) + (self.start - threshold) / self.scale, 0))

@@ -6,6 +6,7 @@ sees small local defects, wherever the part lies. Both whiten what is left over 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Features, contrast, evenly
+from normalworld.model.features import Features, contrast, evenly, most_varied
 from normalworld.model.lanes import piece_size, side_by_side
-from normalworld.model.term import Evidence, Term
-from normalworld.model.whitening import second_moments, whitening
+from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
+from normalworld.model.whitening import root_whitening, second_moments, whitening
 
 NEIGHBOURS = 8
 _BANK_BYTES = 36 * 2**20
@@ -46,16 +47,6 @@ def _detail(good: Features) -> Tensor:
     return (busy / (busy.quantile(0.95) + 1e-6)).clamp(_LEAST_DETAIL, 1)
 
 
-def _most_varied(keys: Tensor, count: int) -> Tensor:
-    """Pick pictures one by one, each the farthest from those picked, so that rare variants stay."""
-    distances = torch.cdist(keys, keys).fill_diagonal_(-1).cpu()
-    picked, to_picked = [0], distances[0]
-    while len(picked) < min(count, len(keys)):
-        picked.append(int(to_picked.argmax()))
-        to_picked = torch.minimum(to_picked, distances[picked[-1]])
-    return torch.tensor(sorted(picked))
-
-
 def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest pictures and their weights, which fade to 0 at the next one, so that no score jumps."""
     near, index = distances.topk(min(NEIGHBOURS + 1, distances.shape[1]), largest=False)
@@ -63,25 +54,59 @@ def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     return index[:, :-1], functional.normalize(margin, p=1)
 
 
-def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, shrinkage: float) -> Tensor:
+def _apart(distances: Tensor, kinship: Tensor) -> Tensor:
+    """Distances by which kin come last, and weigh nothing while there are other pictures."""
+    return distances + 30 * distances.max() * kinship.to(distances)
+
+
+def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, groups: Tensor, count: int) -> list[Tensor]:
     """Whiten the leftovers of the busy patches, and as much again those that would raise false alarms.
 
-    Shrinkage is towards equal variance of the tokens' own channels, to which `back` leads from the bank's.
-    The whitening keeps the mean square, so that energies mean the same in each fold and in the final model.
+    The first matrix is of all the pictures, which stand for `count` groups, and the others of those outside
+    each fold. Shrinkage is towards equal variance of the tokens' own channels, to which `back` leads from the
+    bank's. The whitening keeps the mean square, so that energies mean the same in each fold and in the model.
     """
 
-    def fit(weights: Tensor) -> Tensor:
-        moments = back.T @ second_moments(leftovers * weights.sqrt()[..., None].to(leftovers.dtype)) @ back
-        matrix = whitening(moments, shrinkage)
-        return (
-            back @ matrix * ((moments.trace() + 1e-6) / ((matrix.T @ moments @ matrix).trace() + 1e-6)).sqrt()
-        )
+    def moments_of(weights: Tensor, pictures: Tensor | slice) -> Tensor:
+        return second_moments(leftovers[pictures] * weights[pictures].sqrt()[..., None].to(leftovers.dtype))
 
-    busy = detail.square() / detail.square().mean()
-    heat = torch.linalg.vector_norm(leftovers @ fit(busy).to(leftovers.dtype), dim=2).float().square()
-    alarming = (heat * detail**_DETAIL_POWER).square()
+    def fit(moments: Tensor, share: float) -> Tensor:
+        moments = back.T @ moments @ back
+        matrix = root_whitening(moments, _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / (share * count) ** 2)
+        kept = (moments.trace() + 1e-6) / ((matrix.T @ moments @ matrix).trace() + 1e-6)
+        return back @ matrix * kept.sqrt()
+
+    busy = (detail.square() / detail.square().mean()).expand(len(leftovers), -1)
+    first = fit(moments_of(busy, slice(None)), 1).to(leftovers.dtype)
+    alarming = (
+        torch.linalg.vector_norm(leftovers @ first, dim=2).float().square() * detail**_DETAIL_POWER
+    ) ** 2
     # Each picture counts alike, so that a stray defect among them teaches little.
-    return fit(busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12))
+    weights = busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12)
+    folds = (groups % FOLDS).tolist()
+    by_fold = {fold: moments_of(weights, groups % FOLDS == fold) for fold in set(folds)}
+    return [
+        fit(
+            torch.stack([by_fold[fold] for fold, taken in zip(folds, seen, strict=True) if taken]).mean(0),
+            len(groups[seen].unique()) / len(groups.unique()),
+        )
+        for seen in (torch.ones_like(groups, dtype=torch.bool), *outside_folds(groups))
+    ]
+
+
+def _project(tokens: Tensor, centre: Tensor, matching: Tensor) -> Tensor:
+    return (tokens - centre.to(tokens.dtype)) @ matching.to(tokens.dtype)
+
+
+def _deposits(tokens: Tensor, centre: Tensor, matching: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """Pictures as the bank holds them, and the squared norms of their patches."""
+
+    def deposit(part: Tensor) -> tuple[Tensor, Tensor]:
+        levels = (_project(part, centre, matching).float() / step).round_().clamp_(-127, 127)
+        return levels.to(torch.int8), levels.square_() @ step.square()
+
+    levels, norms = zip(*side_by_side(deposit, tokens.split(4), tokens.device), strict=True)
+    return torch.cat(levels), torch.cat(norms)
 
 
 def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -109,39 +134,37 @@ class Exemplars(Term):
 
     @classmethod
     def fit(cls, good: Features, groups: Tensor) -> Self:
+        return cls.cross_fit(good, groups)[0]
+
+    @classmethod
+    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
+        """The folds share one bank, in which a judge passes over a picture's own group."""
         device, dtype = good.tokens.device, good.tokens.dtype
         _, patches, channels = good.tokens.shape
         probed = evenly(len(good), -(-_COVARIANCE_TOKENS // patches))
         probes = good.tokens[probed]
         centre = probes.mean((0, 1), dtype=torch.float32)
         keys = good.keys(centre)
-        kept = _most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
+        kept = most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
 
         # The probes stand in for new pictures: they meet their near copies last, and never themselves.
         distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
-        index, weights = _nearest(distances + 30 * distances.max() * kinship.to(device))
+        index, weights = _nearest(_apart(distances, kinship))
         mixing = torch.zeros_like(distances).scatter(1, index, weights).to(dtype)
         expected = mixing @ good.tokens[kept].flatten(1)
         matching = whitening(second_moments(probes - expected.view_as(probes)), _MATCH_SHRINKAGE)
 
-        def project(tokens: Tensor) -> Tensor:
-            return (tokens - centre.to(dtype)) @ matching.to(dtype)
-
-        step = project(probes).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
-        bank, norms = [], []
-        for pictures in kept.split(8):
-            levels = (project(good.tokens[pictures]).float() / step).round_().clamp_(-127, 127)
-            bank.append(levels.to(torch.int8))
-            norms.append(levels.square_() @ step.square())
+        step = _project(probes, centre, matching).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
+        bank, norms = _deposits(good.tokens[kept], centre, matching, step)
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,
             keys=keys[kept],
             matching=matching,
-            bank=torch.cat(bank),
+            bank=bank,
             step=step,
-            bank_norms=torch.cat(norms),
+            bank_norms=norms,
             whitenings=torch.empty(0),
             importance=detail**_DETAIL_POWER,
         )
@@ -151,15 +174,42 @@ class Exemplars(Term):
             dim=1,
         )
         back = torch.linalg.inv(matching)
-        shrinkage = _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / len(groups.unique()) ** 2
-        whitenings = [_fit_scoring(left, back, detail, shrinkage) for left in leftovers]
+        fit = partial(
+            _fit_scoring, back=back, detail=detail, groups=groups[probed], count=len(groups.unique())
+        )
+        whitenings = zip(*side_by_side(fit, list(leftovers), device), strict=True)
         # Energies are in per cent of the variance of the tokens.
         unit = 10 / (second_moments(probes - centre.to(dtype)).trace() / channels + 1e-6).sqrt()
-        return replace(unwhitened, whitenings=torch.stack(whitenings) * unit)
+        whole, *folds = (replace(unwhitened, whitenings=torch.stack(pair) * unit) for pair in whitenings)
+        return whole, [partial(fold._without_kin, groups[kept]) for fold in folds]
+
+    def taught(self, good: Features) -> Self:
+        bank, norms = _deposits(good.tokens, self.centre, self.matching, self.step)
+        return replace(
+            self,
+            keys=torch.cat([self.keys, good.keys(self.centre)]),
+            bank=torch.cat([self.bank, bank]),
+            bank_norms=torch.cat([self.bank_norms, norms]),
+        )
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
+        return self._evidence(features, self._distances(features))
+
+    def _without_kin(self, banked: Tensor, features: Features, groups: Tensor) -> dict[str, Evidence]:
+        return self._evidence(features, _apart(self._distances(features), groups[:, None] == banked))
+
+    @cached_property
+    def _key_norms(self) -> Tensor:
+        return self.keys.square().sum(1)
+
+    def _distances(self, features: Features) -> Tensor:
         keys = features.keys(self.centre)
-        distances = torch.cdist(keys, self.keys, compute_mode="use_mm_for_euclid_dist")
+        squares = torch.addmm(self._key_norms, keys, self.keys.T, alpha=-2) + keys.square().sum(
+            1, keepdim=True
+        )
+        return squares.clamp(min=0).sqrt()
+
+    def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:
         leftovers = self._leftovers(features.tokens, *_nearest(distances))
         whitened = leftovers.flatten(1, 2) @ self.whitenings.to(leftovers.dtype)
         in_place, anywhere = whitened.float().square().mean(2).view(2, len(features), -1) * self.importance
@@ -172,7 +222,7 @@ class Exemplars(Term):
         """What each of the two expectations leaves unexplained: (2, batch, patch, channel)."""
         dtype = tokens.dtype
         step = self.step.to(dtype)
-        query = (tokens - self.centre.to(dtype)) @ self.matching.to(dtype)
+        query = _project(tokens, self.centre, self.matching)
         near = self.bank.index_select(0, index.flatten()).to(dtype).view(*index.shape, *tokens.shape[1:])
         in_place = (weights[:, None].to(dtype) @ near.flatten(2)).view_as(query)
         # A softmax over minus the squared distances: the query's own norm cancels, the bank's is a bias.

@@ -60,6 +60,16 @@ def evenly(count: int, most: int) -> Tensor:
     return torch.arange(taken) * count // taken
 
 
+def most_varied(keys: Tensor, count: int) -> Tensor:
+    """Pick pictures one by one, each the farthest from those picked, so that rare variants stay."""
+    distances = torch.cdist(keys, keys).fill_diagonal_(-1).cpu()
+    picked, to_picked = [0], distances[0]
+    while len(picked) < min(count, len(keys)):
+        picked.append(int(to_picked.argmax()))
+        to_picked = torch.minimum(to_picked, distances[picked[-1]])
+    return torch.tensor(sorted(picked))
+
+
 @cache
 def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) -> Tensor:
     """The matrix (cell, patch) that averages a grid of patches down to a coarser grid of cells."""
@@ -75,3 +85,11 @@ def contrast(pixels: Tensor) -> Tensor:
     green = pixels[..., 1].float()
     steps = (green[:, 1:, :-1] - green[:, :-1, :-1]).abs() + (green[:, :-1, 1:] - green[:, :-1, :-1]).abs()
     return functional.pad(steps, (0, 1, 0, 1))
+
+
+def exposure(pixels: Tensor) -> dict[str, Tensor]:
+    """Each picture's mean grey level, from 0 to 1, and its contrast between neighbouring pixels."""
+    return {
+        "brightness": pixels[:, ::2, ::2].float().mean((1, 2, 3)) / 255,
+        "sharpness": contrast(pixels).mean((1, 2)) / 255,
+    }

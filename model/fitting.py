@@ -1,19 +1,20 @@
 """From the features of good pictures to a calibrated model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from normalworld.images import Framing
 from normalworld.model import calibration
-from normalworld.model.alterations import GRADES, artificial_defects, jittered
-from normalworld.model.crossfit import FOLDS, cross_fit, energies_of, padded, select
+from normalworld.model.alterations import GRADES, artificial_defects, faded, jittered
+from normalworld.model.crossfit import Crossed, energies, energies_of, padded, select
 from normalworld.model.engine import Engine
-from normalworld.model.features import Features, evenly
+from normalworld.model.features import Features, evenly, most_varied
 from normalworld.model.fusion import Fusion
+from normalworld.model.measures import measure, usual
 from normalworld.model.model import Card, Model, Outlier
 from normalworld.model.near_copies import near_copies
 from normalworld.model.presets import PRESETS
@@ -26,61 +27,83 @@ _DOUBTFUL, _DEFECTIVE = 4.5, 7.0
 # If more than this share (or two pictures) are that far out, that is how the product varies.
 _MOST_OUTLIERS = 0.08
 _LEAST_TO_COMPARE = 10
+# The examples that are stored: so many evenly spaced, and so many picked to cover rare variants.
+_EVEN_ANCHORS, _VARIED_ANCHORS = 160, 32
+# The plainest artificial defects get a faded copy, aimed this far above the threshold.
+_FADED, _FADED_MARGIN = 16, 1.0
+# About how much of a defect's strength, in logarithms, goes with one unit of its score.
+_FADING = 0.09
 
 
 class Examples(NamedTuple):
-    """Good pictures, encoded."""
+    """Pictures, encoded."""
 
     names: Sequence[str]
     framing: Framing
     features: Features
+
+    def only(self, pictures: Tensor) -> Self:
+        """By number or by mask."""
+        numbers = torch.arange(len(self.names))[pictures]
+        return self._replace(names=[self.names[each] for each in numbers], features=self.features[numbers])
+
+    def plus(self, *others: Self) -> Self:
+        parts = (self, *others)
+        names = [name for part in parts for name in part.names]
+        return self._replace(names=names, features=Features.join([part.features for part in parts]))
 
 
 class Fitted(NamedTuple):
     model: Model
     # The energies of each example under statistics that had not seen it.
     held_out: dict[str, Tensor]
+    # What every refit starts from and is tested with.
+    anchors: Examples
+    challenge: Examples
+    probes: Examples
 
 
 def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress = silent) -> Fitted:
     preset = PRESETS[recipe.preset]
     backbone = engine.backbone(preset)
-    extractor = engine.extractor(backbone, examples.framing)
-    good, count = examples.features, len(examples.features)
-    advance = progress("Fitting and calibrating", FOLDS + 2)
+    encode = partial(engine.encode, engine.extractor(backbone, examples.framing))
+    count, advance = len(examples.names), progress("Fitting and calibrating", 4)
 
-    groups = near_copies(good)
+    groups = near_copies(examples.features)
     distinct = len(groups.unique())
-    kinds = [kind for kind in preset.terms if kind.applies(good, groups)]
-    challenge = artificial_defects(good.pixels)
-    defects = engine.encode(extractor, challenge.pixels)
-    good, groups, origins = padded(good, groups, partial(engine.encode, extractor))
+    kinds = [kind for kind in preset.terms if kind.applies(examples.features, groups)]
+    good, groups, origins = padded(examples.features, groups, encode)
+    crossed = Crossed.fit(kinds, good, groups)
+    advance(1)
+    evidence = crossed(good, groups)
     advance(1)
 
-    scored_groups = torch.cat([groups, groups[challenge.sources]])
-    energies = cross_fit(kinds, good, groups, Features.join([good, defects]), scored_groups, advance)
-    held_out = select(energies, slice(len(good)))
     compared = distinct >= _LEAST_TO_COMPARE and not preset.as_published
-    oddness = _oddness(preset.fusion, select(held_out, slice(count))) if compared else torch.zeros(count)
+    oddness = torch.zeros(count)
+    if compared:
+        oddness = _oddness(preset.fusion, select(energies(evidence), slice(count)))
     left_out = oddness > _DEFECTIVE
     left_out &= left_out.sum() <= _most_outliers(count)
     kept = ~left_out[origins]
+    if left_out.any():
+        crossed = Crossed.fit(kinds, good[kept], groups[kept])
+    advance(1)
 
-    fusion = preset.fusion.fit(select(held_out, kept), distinct)
-    scores, defect_scores = fusion(energies).split([len(good), len(defects)])
-    calibrating = kept & ((torch.arange(len(good)) < count) | (distinct == 1))
-    # One score for each group, since near copies say no more about the tail than one of them does.
-    by_group = dict(zip(groups[calibrating].tolist(), scores[calibrating].tolist(), strict=True))
+    fusion = preset.fusion.fit(select(energies(evidence), kept), distinct)
+    measures = measure(fusion, evidence, good)
+    scores, calibrating = measures["score"], kept & ((torch.arange(len(good)) < count) | (distinct == 1))
+    by_group = one_each(scores[calibrating], groups[calibrating])
     rate = recipe.false_reject_rate or preset.false_reject_rate
     calibrate = calibration.percentile if preset.as_published else calibration.tail_estimate
-    threshold, rate_at_most = calibrate(torch.tensor(list(by_group.values())).double().numpy(), rate)
+    threshold, rate_at_most = calibrate(by_group, rate)
 
-    rest = good[kept]
-    terms = tuple(kind.fit(rest, groups[kept]) for kind in kinds)
-    probes = jittered(rest.pixels[evenly(len(rest), _PROBES)])
-    caught = [
-        grade for grade, score in zip(challenge.grades, defect_scores, strict=True) if score > threshold
-    ]
+    chosen = _choose_anchors(examples.features, ~left_out)
+    anchors = examples.only(chosen)
+    challenge, challenge_scores, caught = _challenge(
+        anchors, encode, lambda spoilt, at: fusion(energies(crossed(spoilt, groups[chosen[at]]))), threshold
+    )
+    probes = anchors.only(evenly(len(chosen), _PROBES))
+    probes = probes._replace(features=encode(jittered(probes.features.pixels)))
     card = Card(
         preset=recipe.preset,
         backbone=backbone,
@@ -96,12 +119,52 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
             for index in scores[:count].argsort(descending=True).tolist()
             if oddness[index] > _DOUBTFUL or (compared and scores[index] > threshold)
         ),
-        artificial_defects={grade: (caught.count(grade), challenge.grades.count(grade)) for grade in GRADES},
+        artificial_defects=caught,
         fitted_on=engine.name,
-        probe_scores=tuple(fusion(energies_of(terms, engine.encode(extractor, probes))).tolist()),
+        probe_scores=tuple(fusion(energies_of(crossed.terms, probes.features)).tolist()),
+        challenge_scores=tuple(challenge_scores.tolist()),
+        usual=usual(measures, calibrating),
+        tightest_threshold=calibration.tightest(by_group, rate),
     )
-    advance(FOLDS + 2)
-    return Fitted(Model(card, terms, probes), select(held_out, slice(count)))
+    advance(1)
+    model = Model(card, crossed.terms, probes.features.pixels)
+    return Fitted(model, select(energies(evidence), slice(count)), anchors, challenge, probes)
+
+
+def one_each(scores: Tensor, groups: Tensor) -> calibration.Scores:
+    """One score for each group, since near copies say no more about the tail than one of them does."""
+    by_group = dict(zip(groups.tolist(), scores.tolist(), strict=True))
+    return torch.tensor(list(by_group.values())).double().numpy()
+
+
+def _choose_anchors(good: Features, allowed: Tensor) -> Tensor:
+    numbers = allowed.nonzero()[:, 0]
+    if len(numbers) <= _EVEN_ANCHORS + _VARIED_ANCHORS:
+        return numbers
+    varied = most_varied(good.keys(good.tokens[0].float().mean(0))[numbers], _VARIED_ANCHORS)
+    return numbers[torch.cat([evenly(len(numbers), _EVEN_ANCHORS), varied]).unique()]
+
+
+def _challenge(
+    good: Examples,
+    encode: Callable[[Tensor], Features],
+    score: Callable[[Features, Tensor], Tensor],
+    threshold: float,
+) -> tuple[Examples, Tensor, dict[str, tuple[int, int]]]:
+    """Artificial defects, their scores, and how many of each grade are caught and were made."""
+    pixels, sources, grades = artificial_defects(good.features.pixels)
+    full = encode(pixels)
+    scores = score(full, sources)
+    caught = [grade for grade, each in zip(grades, scores, strict=True) if each > threshold]
+    excess, plainest = (scores - threshold - _FADED_MARGIN).topk(_FADED)
+    strengths = (-_FADING * excess).exp().clamp(0.1, 0.9)
+    faint = encode(faded(pixels[plainest], good.features.pixels[sources[plainest]], strengths))
+    names = [good.names[source] for source in (*sources, *sources[plainest])]
+    return (
+        Examples(names, good.framing, Features.join([full, faint])),
+        torch.cat([scores, score(faint, sources[plainest])]),
+        {grade: (caught.count(grade), grades.count(grade)) for grade in GRADES},
+    )
 
 
 def _most_outliers(count: int) -> int:

@@ -36,6 +36,7 @@ HYPEREDGES = (
         for column in range(4)
     ),
 )
+CELLS = slice(-16, None)
 
 
 def incidence(grid: tuple[int, int]) -> Tensor:

@@ -15,7 +15,8 @@ from torch.nn import functional
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, evenly
 from normalworld.model.foreground import Segments, fit_scene, segment
-from normalworld.model.term import Evidence, Term
+from normalworld.model.lanes import side_by_side
+from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
 MAX_PARTS = 96
 _SCENE_PICTURES = 32
@@ -154,6 +155,22 @@ class LooseParts(Term):
 
     @classmethod
     def fit(cls, good: Features, groups: Tensor) -> Self:
+        measuring = cls._fit_measuring(good)
+        return measuring._with_usual(*measuring._measure_some(good))
+
+    @classmethod
+    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
+        if len(groups.unique()) < _SCENE_PICTURES:
+            return super().cross_fit(good, groups)
+        # No one picture moves the median of so many, so the folds share the scene and the measures.
+        measuring = cls._fit_measuring(good)
+        totals, ranked = measuring._measure_some(good)
+        outside = outside_folds(groups[evenly(len(good), _FITTED_PICTURES)])
+        folds = [measuring._with_usual(totals[seen], ranked[seen]) for seen in outside]
+        return measuring._with_usual(totals, ranked), [fold.judge for fold in folds]
+
+    @classmethod
+    def _fit_measuring(cls, good: Features) -> Self:
         scene, level, segments = _fit_segments(good)
         on_parts = _by_patch(segments.cover)
         tokens = good.tokens[evenly(len(good), _SCENE_PICTURES)][on_parts >= on_parts.max() / 4].float()
@@ -161,7 +178,7 @@ class LooseParts(Term):
         areas = _part_areas(segments).quantile(0.25, dim=0)
         parts = max(int((areas > 0).sum()), 1)
         unfitted = torch.empty(0)
-        measuring = cls(
+        return cls(
             scene=scene,
             level=level,
             least=(areas[parts - 1] / 2).clamp(min=_LEAST_PART),
@@ -173,17 +190,20 @@ class LooseParts(Term):
             usual=torch.empty(min(parts + 4, MAX_PARTS)),
             usual_spread=unfitted,
         )
-        measured = [measuring._measure(batch)[1:] for batch in good.spread(_FITTED_PICTURES).batches(8)]
-        totals, ranked = (torch.cat(part) for part in zip(*measured, strict=True))
+
+    def _measure_some(self, good: Features) -> tuple[Tensor, Tensor]:
+        batches = list(good.spread(_FITTED_PICTURES).batches(4))
+        _, totals, ranked = zip(*side_by_side(self._measure, batches, good.tokens.device), strict=True)
+        return torch.cat(totals), torch.cat(ranked)
+
+    def _with_usual(self, totals: Tensor, ranked: Tensor) -> Self:
         usual, spread = ranked.quantile(0.5, dim=0), _spread(ranked)
         # Few pictures make some spreads small by chance, and those of empty ranks are 0.
         filled = max(int((usual[:, 0] > 0).sum()), 1)
         relative = (spread / (usual + 1e-6))[:filled].quantile(0.5, dim=0).clamp(min=0.005)
         spread = spread.maximum(0.7 * relative * usual.maximum(usual[filled - 1])) + 1e-6
         mean, whitening = _fit_gaussian(totals)
-        return replace(
-            measuring, totals_mean=mean, totals_whitening=whitening, usual=usual, usual_spread=spread
-        )
+        return replace(self, totals_mean=mean, totals_whitening=whitening, usual=usual, usual_spread=spread)
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
         cover, totals, ranked = self._measure(features)

@@ -1,16 +1,21 @@
 """A fitted model, and its two files."""
 
+import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
+import numpy as np
 import safetensors.torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from normalworld.errors import ModelError
 from normalworld.images import Framing
+from normalworld.model.calibration import Scores
+from normalworld.model.crossfit import energies_of
 from normalworld.model.exemplars import Exemplars
+from normalworld.model.features import Features
 from normalworld.model.fusion import AnyFusion
 from normalworld.model.loose_parts import LooseParts
 from normalworld.model.paper import PaperEnergies
@@ -24,6 +29,7 @@ _TERMS: dict[str, type[Term]] = {"paper": PaperEnergies, "exemplars": Exemplars,
 _PROBES = "probes"
 # A model that catches less than this share of the artificial defects is all but blind.
 _BLIND_BELOW = 0.1
+_LEAST_SPREAD = 0.3
 
 
 class _Record(BaseModel):
@@ -63,6 +69,40 @@ class Card(_Record):
     # The device and precision of the fit, and the scores that they gave the probes.
     fitted_on: str
     probe_scores: tuple[float, ...]
+    # The score of each defect of the line's challenge set, by statistics that had not seen its source.
+    challenge_scores: tuple[float, ...]
+    # For each measure, its `SHARES` quantiles among good pictures that the statistics had not seen.
+    usual: dict[str, tuple[float, ...]]
+    # A lower threshold would reject too many of the pictures that people gave as good.
+    tightest_threshold: float
+    made_by: Literal["fit", "recalibrate", "refit"] = "fit"
+    parent_version: int | None = None
+    # Stands for the labels that were in force at the refit.
+    labels: str | None = None
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise ModelError(f"the model needs a later release of normalworld ({describe(error)})") from None
+
+    def to_files(self) -> dict[str, bytes]:
+        return {CARD_FILE: self.model_dump_json().encode()}
+
+    @property
+    def usual_score(self) -> float:
+        return statistics.median(self.usual["score"])
+
+    @property
+    def spread(self) -> float:
+        """Of good parts' scores. Their middle 65% span 1.87 standard deviations, if they are normal."""
+        return max((self.usual["score"][-4] - self.usual["score"][3]) / 1.87, _LEAST_SPREAD)
+
+    @property
+    def reach(self) -> float:
+        """From the typical good part's score to the threshold."""
+        return self.threshold - self.usual_score
 
     @property
     def blind(self) -> bool:
@@ -77,6 +117,16 @@ class Model:
     # Pictures that another device or precision must score alike before it may use the model.
     probes: Tensor
 
+    def scores(self, features: Features) -> Scores:
+        """Of stored features, on the device of the terms."""
+        if not features:
+            return np.empty(0)
+        return self.card.fusion(energies_of(self.terms, features)).double().numpy()
+
+    def remade(self, **changes: object) -> Self:
+        """With other values on its card."""
+        return replace(self, card=self.card.model_copy(update=changes))
+
     def to_files(self) -> dict[str, bytes]:
         names = {kind: name for name, kind in _TERMS.items()}
         tensors = {
@@ -88,16 +138,13 @@ class Model:
             name: tensor.cpu().contiguous() for name, tensor in {**tensors, _PROBES: self.probes}.items()
         }
         return {
-            CARD_FILE: self.card.model_dump_json(indent=2).encode(),
+            **self.card.to_files(),
             TENSORS_FILE: safetensors.torch.save(tensors),
         }
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
-        try:
-            card = Card.model_validate_json(files[CARD_FILE])
-        except ValidationError as error:
-            raise ModelError(f"the model needs a later release of normalworld ({describe(error)})") from None
+        card = Card.from_json(files[CARD_FILE])
         tensors = safetensors.torch.load(files[TENSORS_FILE])
         probes = tensors.pop(_PROBES)
         by_term: dict[str, dict[str, Tensor]] = {}

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from normalworld.model.features import Features, pooling
 from normalworld.model.hypergraph import incidence
-from normalworld.model.term import Evidence, Term
+from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
 EPSILON = 1e-6
 # Outer bins are empty in all good pictures, and one stray pair in them must not swamp the score.
@@ -18,6 +18,7 @@ BINS = 32
 # Pairs grow with the square of the patches, so a grid of more patches than the paper's is averaged down.
 _PAPER_PATCHES = 256
 _COARSE_PATCHES = 144
+_BATCH = 16
 
 
 def _pair_cosines(vectors: Tensor) -> Tensor:
@@ -51,6 +52,10 @@ def _states(features: Features, coarsen: Tensor, hyperedges: Tensor) -> dict[str
     }
 
 
+def _end_to_end(states: dict[str, Tensor]) -> Tensor:
+    return torch.cat([state.flatten(1) for state in states.values()], dim=1)
+
+
 @dataclass(frozen=True)
 class PaperEnergies(Term):
     coarsen: Tensor  # cell, patch
@@ -60,7 +65,13 @@ class PaperEnergies(Term):
     spread: Tensor  # the standard deviation plus epsilon
 
     @classmethod
-    def fit(cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None) -> Self:
+    def fit(cls, good: Features, groups: Tensor) -> Self:
+        return cls.cross_fit(good, groups)[0]
+
+    @classmethod
+    def cross_fit(
+        cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None
+    ) -> tuple[Self, list[Judge]]:
         """`hypergraph` (hyperedge, cell) takes the place of the fixed one, for the paper's control."""
         rows, columns = grid = good.grid
         if rows * columns > _PAPER_PATCHES:
@@ -71,21 +82,23 @@ class PaperEnergies(Term):
         hyperedges = members / members.sum(1, keepdim=True)
 
         # Sums are taken about the first picture, so that small variances survive float32.
-        origin = _states(good[:1], coarsen, hyperedges)
-        total = {name: torch.zeros_like(state[0]) for name, state in origin.items()}
-        squares = {name: torch.zeros_like(state[0]) for name, state in origin.items()}
-        for batch in good.batches():
-            for name, state in _states(batch, coarsen, hyperedges).items():
-                offset = state - origin[name]
-                total[name] += offset.sum(0)
-                squares[name] += offset.square().sum(0)
-        means, spreads = [], []
-        for name in origin:
-            offset = total[name] / len(good)
-            deviation = (squares[name] / len(good) - offset.square()).clamp(min=0).sqrt()
-            means.append((origin[name][0] + offset).flatten())
-            spreads.append(deviation.flatten() + (HISTOGRAM_EPSILON if name == "hist" else EPSILON))
-        return cls(coarsen, hyperedges, torch.cat(means), torch.cat(spreads))
+        first = _states(good[:1], coarsen, hyperedges)
+        origin = _end_to_end(first)[0]
+        epsilon = _end_to_end(
+            {n: torch.full_like(s, HISTOGRAM_EPSILON if n == "hist" else EPSILON) for n, s in first.items()}
+        )[0]
+        shares = torch.stack([torch.ones(len(good), dtype=torch.bool), *outside_folds(groups)]).to(origin)
+        shares /= shares.sum(1, keepdim=True)
+        means, squares = origin.new_zeros(2, len(shares), len(origin))
+        for batch, share in zip(good.batches(_BATCH), shares.split(_BATCH, 1), strict=True):
+            offsets = _end_to_end(_states(batch, coarsen, hyperedges)).sub_(origin)
+            means.addmm_(share, offsets)
+            squares.addmm_(share, offsets.square_())
+        whole, *folds = (
+            cls(coarsen, hyperedges, origin + mean, (square - mean.square()).clamp(min=0).sqrt() + epsilon)
+            for mean, square in zip(means, squares, strict=True)
+        )
+        return whole, [fold.judge for fold in folds]
 
     def squared_scores(self, features: Features) -> dict[str, Tensor]:
         """The squared z-score of each element of each state."""

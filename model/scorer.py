@@ -15,7 +15,7 @@ from normalworld.images import Pixels
 from normalworld.messages import ENERGIES, Region
 from normalworld.model.encoder import PATCH
 from normalworld.model.engine import Engine
-from normalworld.model.features import Features, contrast
+from normalworld.model.features import Features, exposure
 from normalworld.model.graphs import Graphed
 from normalworld.model.hypergraph import HYPEREDGES, incidence
 from normalworld.model.lanes import piece_size, side_by_side
@@ -57,10 +57,7 @@ class Scorer:
         """Without CUDA graphs it is slower, and may work beside the engine's other scorers."""
         self.card = card = model.card
         self._extractor = engine.extractor(card.backbone, card.framing)
-        self._terms = [
-            type(term)(**{name: tensor.to(engine.device) for name, tensor in term.tensors().items()})
-            for term in model.terms
-        ]
+        self._terms = [term.to(engine.device) for term in model.terms]
         self._members = incidence((card.framing.height // PATCH, card.framing.width // PATCH)).to(
             engine.device
         )
@@ -123,9 +120,11 @@ class Scorer:
         # Over the root of its size, a cell wins if it holds the defect, and a band if the defect fills it.
         responsible = (shares / self._members.sum(1).sqrt()).topk(REGIONS).indices
 
-        brightness = features.pixels[:, ::2, ::2].float().mean((1, 2, 3)) / 255
-        sharpness = contrast(features.pixels).mean((1, 2)) / 255
-        columns = [self.card.fusion.combine(standardised), leading.float(), brightness, sharpness]
+        columns = [
+            self.card.fusion.combine(standardised),
+            leading.float(),
+            *exposure(features.pixels).values(),
+        ]
         columns += [evidence[name].energy for name in self._energies]
         return torch.cat(
             [responsible.float(), shares.gather(1, responsible), torch.stack(columns, 1)], 1

@@ -1,12 +1,16 @@
 """The unit that the detector is built from: normal statistics, and the energies that they give."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from normalworld.model.features import Features
+
+FOLDS = 5
 
 
 class Evidence(NamedTuple):
@@ -14,6 +18,10 @@ class Evidence(NamedTuple):
     heat: Tensor  # batch, patch: where the energy comes from, on any scale
     # Whether the heat points at the fault, and not merely at all that was measured.
     pinpoints: bool = True
+
+
+# Scores pictures, given with their groups, by statistics that have seen nothing of those groups.
+Judge = Callable[[Features, Tensor], dict[str, Evidence]]
 
 
 @dataclass(frozen=True)
@@ -33,9 +41,31 @@ class Term(ABC):
     def fit(cls, good: Features, groups: Tensor) -> Self:
         """Pictures with the same number in `groups` are near copies of each other."""
 
+    @classmethod
+    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
+        """The term, and a judge for each fold. A group's fold is its number modulo `FOLDS`."""
+        folds = (cls.fit(good[seen], groups[seen]) for seen in outside_folds(groups))
+        return cls.fit(good, groups), [fold.judge for fold in folds]
+
+    def judge(self, features: Features, groups: Tensor) -> dict[str, Evidence]:
+        return self(features)
+
+    def taught(self, good: Features) -> Self:
+        """The same statistics, which also take these pictures for normal if they can without a new fit."""
+        return self
+
     @abstractmethod
     def __call__(self, features: Features) -> dict[str, Evidence]:
         """Evidence by the name of its energy, for each picture on its own."""
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(**{name: tensor.to(device) for name, tensor in self.tensors().items()})
+
+
+def outside_folds(groups: Tensor) -> list[Tensor]:
+    """For each fold, which pictures lie outside it. Dealing groups in turn puts each variant in each fold."""
+    outside = (groups % FOLDS != fold for fold in range(FOLDS))
+    return [seen if seen.any() else ~seen for seen in outside]

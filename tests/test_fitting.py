@@ -140,7 +140,7 @@ def test_other_weights_are_refused(engine, model):
 
 
 def test_the_stored_examples_fit_the_same_model_again(engine, examples, scorer, fresh):
-    stored = archive.unpack(archive.pack(examples), examples.framing, engine)
+    stored = archive.unpack("examples", archive.pack("examples", examples), examples.framing, engine)
     again = Scorer(engine, fit(engine, RECIPE, stored).model)
     assert stored.names == examples.names
     assert again.card.threshold == pytest.approx(scorer.card.threshold, rel=0.2)
@@ -152,7 +152,7 @@ def test_scoring_never_reads_a_value_on_the_host(model, examples):
     features = examples.features[:3]
     features = Features(*(tensor.to("meta") for tensor in vars(features).values()))
     for term in model.terms:
-        blank = type(term)(**{name: tensor.to("meta") for name, tensor in term.tensors().items()})
+        blank = term.to(torch.device("meta"))
         assert {evidence.energy.shape for evidence in blank(features).values()} == {(3,)}
 
 

@@ -1,0 +1,66 @@
+"""Stored pictures as features: the samples of a line, and the sets that lie beside its models."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from normalworld.images import Framing, decode, from_jpeg, to_jpeg
+from normalworld.model import archive
+from normalworld.model.engine import Engine
+from normalworld.model.features import Features
+from normalworld.model.fitting import Examples
+from normalworld.model.model import CARD_FILE, Card
+from normalworld.settings import Settings
+from normalworld.store.samples import Sample
+from normalworld.store.store import Store
+
+
+def card_of(store: Store, line: str, version: int) -> Card:
+    return Card.from_json(store.models.read(line, version, [CARD_FILE])[CARD_FILE])
+
+
+def features_of(samples: Iterable[Sample], engine: Engine) -> Features:
+    """Of one sample or more, which share a grid."""
+    pixels, tokens = [], []
+    for sample in samples:
+        pixels.append(from_jpeg(sample.picture))
+        packed = torch.tensor(np.frombuffer(sample.tokens, np.float16))
+        tokens.append(packed.view(-1, sample.dim).to(engine.device, engine.dtype))
+    return Features(
+        torch.from_numpy(np.stack(pixels)).to(engine.device),
+        torch.stack([each[1:] for each in tokens]),
+        torch.stack([each[0] for each in tokens]),
+    )
+
+
+def stored_set(
+    store: Store, engine: Engine, line: str, version: int, name: archive.Set, framing: Framing
+) -> Examples:
+    return archive.unpack(name, store.models.read(line, version, archive.file_names(name)), framing, engine)
+
+
+def examples_of(store: Store, engine: Engine, line: str, version: int) -> Examples:
+    """The good pictures that are stored with a version."""
+    framing, held = card_of(store, line, version).framing, store.models.manifest(line, version).sha256
+    examples = stored_set(store, engine, line, version, "examples", framing)
+    if archive.file_names("recent")[0] not in held:
+        return examples
+    return examples.plus(stored_set(store, engine, line, version, "recent", framing))
+
+
+def encode_again(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:
+    """The sample of an inspection, from its file, as the version that judged it saw it."""
+    card, engine = card_of(store, row["line"], row["model_version"]), Engine(settings)
+    pixels = decode(data, card.framing)
+    features = engine.encode(engine.extractor(card.backbone, card.framing), torch.tensor(pixels[None]))
+    return Sample(
+        **{name: value for name, value in row.items() if name != "reason"},
+        kind="labelled",
+        rows=features.grid[0],
+        columns=features.grid[1],
+        dim=features.tokens.shape[2],
+        tokens=features.packed(0).numpy().tobytes(),
+        picture=to_jpeg(pixels),
+    )

@@ -1,0 +1,63 @@
+"""Moving the threshold, so that the line rejects the share of good parts that was asked for."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from normalworld.jobs.promotion import Trial, conclude, withdraw
+from normalworld.jobs.standing import LATEST, LEAST_LATEST, Standing
+from normalworld.model.calibration import Tail
+from normalworld.model.engine import Engine
+from normalworld.records import Result
+from normalworld.settings import Settings
+from normalworld.store.store import Store
+
+# It takes so many scores that this many false rejects are expected among them.
+_LEAST_EXPECTED, _LEAST_SCORES = 5, 200
+# The rate may be off by this factor, and by its own uncertainty, before the threshold is moved.
+_SLACK = 1.2
+_LEAST_STEP = 0.05
+_HELD_OUT_EVERY = 4
+
+
+def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> Result:
+    standing = Standing(store, engine, line)
+    live, scores = standing.live, standing.calm_scores
+    rate, found = live.false_reject_rate, standing.false_reject_rate
+    needed = max(round(_LEAST_EXPECTED / rate), _LEAST_SCORES)
+    if found is None or len(scores) < needed:
+        bursts = len(standing.scores) - len(scores)
+        return _unchanged(
+            f"too little data: {len(scores)} scores by the live statistics, where {needed} are needed"
+            + f"; {bursts} more came in bursts of rejects, and do not count" * bool(bursts)
+        )
+    state = f"about {found:.2%} of good parts are rejected, by {len(scores):,} scores, and {rate:.2%} was asked for"
+    if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), (rate * len(scores)) ** -0.5):
+        withdraw(standing, "recalibrate")
+        return _unchanged(f"on target: {state}")
+
+    latest = standing.pictures("sample", standing.keys("sample")[-LATEST:])
+    if not latest or len(latest.accepted) < LEAST_LATEST:
+        return _unchanged(
+            f"too little data: {state}, but {LEAST_LATEST} sampled pictures are needed to check drift"
+        )
+    apart = np.arange(len(scores)) % _HELD_OUT_EVERY == 0
+    wanted = max(
+        Tail.of_stream(scores[~apart], rate).threshold(rate), min(live.tightest_threshold, live.threshold)
+    )
+    by_yardstick = standing.yardstick(latest.examples.features).numpy()
+    candidate = standing.live_model.remade(made_by="recalibrate", parent_version=standing.activation.version)
+    trial = Trial(standing, candidate, scores[apart], scores[apart], by_yardstick)
+    # Go as far as is allowed. Only once there, and still well off, ask a person for the rest.
+    allowed = min(wanted, max(trial.loosest(), live.threshold))
+    threshold = wanted if allowed - live.threshold < _LEAST_STEP and found > 2 * rate else allowed
+    if abs(threshold - live.threshold) < _LEAST_STEP:
+        return _unchanged(f"{state}; the threshold is as near to that as a job may take it")
+    trial = replace(trial, candidate=candidate.remade(threshold=threshold))
+    what = f"threshold {live.threshold:.2f} to {threshold:.2f}, since {state}"
+    return conclude(trial, settings, what, trial.candidate.card.to_files)
+
+
+def _unchanged(reason: str) -> Result:
+    return Result(outcome="unchanged", reason=reason)
