@@ -1,11 +1,17 @@
 """Commands that work with a Kafka broker."""
 
+import gc
+import getpass
 import itertools
 import math
+import os
+import re
 import sys
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +19,14 @@ from normalworld.cli import options
 from normalworld.cli.output import complain, pictures, print_decisions, progress_bars, say
 from normalworld.errors import SettingsError
 
+if TYPE_CHECKING:
+    from normalworld.messages import Image
+
 _POLL_SECONDS = 0.2
+# Any address goes to the video producer, which refuses other schemes without quoting their passwords.
+_VIDEO = re.compile(
+    r"^[a-z]+://|\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|ts|flv|wmv|mxf|h264|hevc|mjpe?g|y4m)$", re.I
+)
 
 
 def broker(
@@ -32,24 +45,68 @@ def broker(
 
 
 def produce(
-    line: options.Line, paths: options.Pictures, tag: options.Tags = None, broker: options.Broker = None
+    line: options.Line,
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PATH...", help="Pictures or folders of them, or one video file or rtsp:// address."
+        ),
+    ],
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep sending what a camera saves in one folder.")
+    ] = False,
+    every: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Of a video, send one frame in this time.")
+    ] = None,
+    tag: options.Tags = None,
+    broker: options.Broker = None,
 ) -> None:
-    """Send pictures to the workers."""
-    from normalworld.files import find_pictures
-    from normalworld.producers.folder import folder_images
+    """Send pictures to the workers, waiting out any outage of the broker."""
     from normalworld.settings import check_line_name
     from normalworld.transport.kafka import KafkaTransport
+    from normalworld.transport.references import largest_file
 
-    settings, tags, files = options.settings(broker=broker), options.tags(tag), find_pictures(paths)
-    if not files:
-        raise SettingsError("there are no pictures to send in the folders given")
-    images = folder_images(check_line_name(line), files, tags=tags, max_bytes=settings.max_image_bytes)
-    with KafkaTransport(settings).sender() as sender, progress_bars() as progress:
-        advance = progress("Sending", len(files))
+    settings, sent = options.settings(broker=broker), 0
+    images, count = _images(
+        check_line_name(line), sources, watch, every, options.tags(tag), largest_file(settings)
+    )
+    with KafkaTransport(settings).sender() as sender, progress_bars(shown=count > 0) as progress:
+        advance = progress("Sending", count)
+        if not count:
+            complain(f"Sending pictures of line {line!r} to {settings.kafka.images_topic}")
         for image in images:
             sender.send(image)
             advance(1)
-    say(f"Sent {pictures(len(files))} of line {line!r} to {settings.kafka.images_topic}.")
+            sent += 1
+    say(f"Sent {pictures(sent)} of line {line!r} to {settings.kafka.images_topic}.")
+
+
+def _images(
+    line: str, sources: list[str], watch: bool, every: float | None, tags: dict[str, str], max_bytes: int
+) -> tuple[Iterator["Image"], int]:
+    """The images, and their number, which is 0 where it is not known beforehand."""
+    video = any(_VIDEO.search(source) and not os.path.isdir(source) for source in sources)  # noqa: PTH112
+    if (video or watch) and (len(sources) > 1 or (video and watch)):
+        raise SettingsError("give one folder with --watch, or one video or camera without it")
+    if every is not None and not video:
+        raise SettingsError("--every applies to a video file or an rtsp:// address")
+    if video:
+        from normalworld.producers.video import video_images
+
+        return video_images(
+            line, sources[0], tags=tags, every_seconds=every, stop=options.stop_on_signal()
+        ), 0
+    if watch:
+        from normalworld.producers.watched import watched_images
+
+        stop = options.stop_on_signal()
+        return watched_images(line, Path(sources[0]), tags=tags, max_bytes=max_bytes, stop=stop), 0
+    from normalworld.files import find_pictures
+    from normalworld.producers.folder import folder_images
+
+    if not (files := find_pictures(map(Path, sources))):
+        raise SettingsError("there are no pictures to send in the folders given")
+    return folder_images(line, files, tags=tags, max_bytes=max_bytes), len(files)
 
 
 def simulate(
@@ -92,9 +149,44 @@ def worker(
     settings, stop = options.settings(store=store, broker=broker, device=device), options.stop_on_signal()
     transport = KafkaTransport(settings)
     from normalworld.api.inspector import Inspector
+    from normalworld.console.monitor import serving
+    from normalworld.jobs.loops import beside
+    from normalworld.jobs.watch import keep_watch
+    from normalworld.workers.metrics import ready
 
-    with Inspector(settings) as inspector:
+    # Each full collection would otherwise stop all threads for a tenth of a second to walk torch's objects.
+    gc.freeze()
+    with (
+        serving(settings, ready),
+        Inspector(settings) as inspector,
+        beside(stop, partial(keep_watch, settings, inspector.store, stop)),
+    ):
+        inspector.lines.most = settings.max_lines
         inspector.serve(transport, stop)
+
+
+def changeover(
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="A camera or a topic.")] = None,
+    line: Annotated[str | None, typer.Argument(metavar="[LINE]", help="Its line from now on.")] = None,
+    reason: Annotated[str, typer.Option(help="Why, for the record.")] = "",
+    by: Annotated[str | None, typer.Option(help="Who, for the record. [default: your login]")] = None,
+    store: options.StoreFolder = None,
+) -> None:
+    """Give a line the images of a camera or topic that name none. Without arguments, list the routes."""
+    from normalworld.store.store import Store
+    from normalworld.workers import routes
+
+    settings = options.settings(store=store)
+    if source is not None and line is None:
+        raise SettingsError(f"name the line that {source!r} is to feed")
+    with Store(settings.store) as opened:
+        if source is not None and line is not None:
+            routes.Routes(opened, settings).record_settings()
+            routes.change_over(opened, source, line, by=by or getpass.getuser(), reason=reason)
+        found = routes.current(opened, settings)
+    say(
+        *[f"{name!r} feeds line {fed!r}" for name, fed in found.items()] or ["No camera or topic has a line."]
+    )
 
 
 def decisions(
@@ -124,4 +216,4 @@ def decisions(
                 break
 
 
-COMMANDS = (broker, produce, simulate, worker, decisions)
+COMMANDS = (broker, produce, simulate, worker, decisions, changeover)

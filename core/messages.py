@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 
@@ -14,6 +14,13 @@ Verdict = Literal["accept", "reject", "error"]
 # Each name is a key of a decision's `energies` and a column of the `inspections` view.
 PAPER_ENERGIES = ("cls", "patch", "rel", "hist", "hyper", "hrel")
 ENERGIES = (*PAPER_ENERGIES, "exemplar", "memory", "area", "inventory")
+
+
+class Reference(NamedTuple):
+    """A picture that lies under the setting `picture_root`."""
+
+    path: str
+    content_hash: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +35,8 @@ class Image:
     tags: Mapping[str, str] = field(default_factory=dict)
     # Why this image cannot be scored, where that is known before decoding: a bad header, an unreadable file.
     fault: str | None = None
+    # In place of `data`.
+    reference: Reference | None = None
 
 
 def content_hash(data: bytes) -> str:

@@ -84,7 +84,7 @@ def test_commits_stop_at_unfinished_work_which_is_delivered_again(one_partition)
 
 
 def test_a_worker_with_a_full_pipeline_still_commits_and_then_carries_on(one_partition, monkeypatch):
-    monkeypatch.setattr(ledger, "_AHEAD_IMAGES", 1)
+    monkeypatch.setattr(ledger, "_AHEAD_BYTES", 1)
     transport = KafkaTransport(one_partition)
     send(transport, images(5))
     with transport.channel() as channel:
@@ -133,7 +133,7 @@ def test_a_late_commit_for_a_lost_partition_moves_nothing_back(kafka_settings, t
     assert committed(kafka_settings) == 40
 
 
-def test_images_deleted_before_any_worker_saw_them_are_counted(one_partition, caplog):
+def test_images_deleted_before_any_worker_saw_them_are_counted(one_partition):
     transport = KafkaTransport(one_partition)
     send(transport, images(10))
     with transport.channel() as channel:
@@ -142,7 +142,7 @@ def test_images_deleted_before_any_worker_saw_them_are_counted(one_partition, ca
         admin.delete_records({TopicPartition(one_partition.kafka.images_topic, 0): 7})
     with transport.channel() as channel:
         assert ids(take(channel, 3)) == ["part-7", "part-8", "part-9"]
-    assert "5 images in partition 0" in caplog.text
+        gather(lambda: [True] * (channel.backlog() == (3, 5)), 1)
 
 
 class Latin1Name(str):
@@ -163,7 +163,7 @@ def test_messages_of_other_clients_arrive_as_images_or_faults(one_partition):
         camera.send(topic, b"picture", b"name", [(Latin1Name("größe"), b"1"), ("line", b"bottles")])
         camera.send(topic, b"picture", b"good", [("line", b"bottles"), ("lot", b"7")])
     with transport.channel() as channel:
-        bare, null, name, good = take(channel, 4)
+        bare, null, name, good = sorted(take(channel, 4), key=lambda each: each.offset)
     assert bare.image == Image(None, f"{topic}/0/0", b"bare")
     assert abs(datetime.now(UTC) - bare.sent_at) < timedelta(minutes=1)
     assert "null value" in null.image.fault

@@ -50,6 +50,9 @@ class Run:
         assert len(self.published) >= len(self.committed) + len(deliveries)
         self.committed += deliveries
 
+    def backlog(self):
+        return self._channel.backlog()
+
 
 class Bench:
     def __init__(self, inspector):

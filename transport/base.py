@@ -1,12 +1,16 @@
 """What producers, workers and readers of decisions need from a transport."""
 
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from normalworld.messages import Decision, Image
+
+# A topic and a partition.
+Place = tuple[str | None, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +22,20 @@ class Delivery:
     sent_at: datetime
     partition: int
     offset: int
+    topic: str | None = None
+    # When this process got it, by the clock that never jumps.
+    fetched: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def place(self) -> Place:
+        return self.topic, self.partition
+
+
+class Backlog(NamedTuple):
+    # Images that are this channel's to deliver, and not yet done.
+    waiting: int
+    # Images that the transport has deleted undelivered since the channel opened.
+    lost: int = 0
 
 
 class Sender(Protocol):
@@ -38,7 +56,10 @@ class Channel(Protocol):
         """Return once the transport holds every decision, or raise `TransportError`."""
 
     def commit(self, deliveries: Sequence[Delivery]) -> None:
-        """Mark deliveries as done, in the order polled. One that is not may be delivered again."""
+        """Mark deliveries as done. One that is not may be delivered again."""
+
+    def backlog(self) -> Backlog:
+        """Any thread may ask."""
 
 
 class Reader(Protocol):

@@ -11,10 +11,17 @@ from normalworld.errors import SettingsError
 from normalworld.messages import Decision, Image
 from normalworld.settings import Settings
 from normalworld.transport import kafka_clients, kafka_log, kafka_patches, wire
-from normalworld.transport.base import Channel, Delivery, Reader, Sender
+from normalworld.transport.base import Backlog, Channel, Delivery, Reader, Sender
 from normalworld.transport.kafka_member import Member, join_group
-from normalworld.transport.kafka_topics import create_missing, decisions_topic, images_topic
+from normalworld.transport.kafka_topics import (
+    create_missing,
+    decisions_topic,
+    images_topic,
+    largest_picture,
+    topics_read,
+)
 from normalworld.transport.kafka_writer import Writer, open_writer
+from normalworld.transport.references import by_reference
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +43,17 @@ class KafkaTransport:
     def sender(self) -> Iterator[Sender]:
         settings = self._settings
         create_missing(settings, images_topic(settings))
-        with open_writer(settings, settings.kafka.images_topic, linger_ms=0) as writer:
-            yield _Sender(writer, settings.max_image_bytes)
+        largest = largest_picture(settings) if settings.picture_root else settings.max_image_bytes
+        with open_writer(settings, settings.kafka.images_topic, linger_ms=0, patient=True) as writer:
+            yield _Sender(writer, settings, largest)
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:
         settings = self._settings
-        create_missing(settings, images_topic(settings) | decisions_topic(settings))
+        topics = decisions_topic(settings)
+        for name in topics_read(settings):
+            topics |= images_topic(settings, name)
+        create_missing(settings, topics)
         # Lingering puts a batch's decisions in one request. It costs no time, since `publish` flushes.
         with (
             open_writer(settings, settings.kafka.decisions_topic, linger_ms=100) as writer,
@@ -59,12 +70,15 @@ class KafkaTransport:
 
 
 class _Sender:
-    def __init__(self, writer: Writer, max_image_bytes: int) -> None:
+    def __init__(self, writer: Writer, settings: Settings, largest: int) -> None:
         self._writer = writer
-        self._max_image_bytes = max_image_bytes
+        self._settings = settings
+        self._largest = largest
 
     def send(self, image: Image) -> None:
-        self._writer.write(*wire.write_image(image, self._max_image_bytes))
+        if self._settings.picture_root and len(image.data) > self._largest:
+            image = by_reference(image, self._settings.picture_root)
+        self._writer.write(*wire.write_image(image, self._settings.max_image_bytes))
 
     def flush(self) -> None:
         self._writer.flush()
@@ -85,6 +99,9 @@ class _Channel:
 
     def commit(self, deliveries: Sequence[Delivery]) -> None:
         self._member.ledger.finish(deliveries)
+
+    def backlog(self) -> Backlog:
+        return self._member.backlog()
 
 
 class _Reader:

@@ -3,12 +3,17 @@
 from typing import Any
 
 from kafka import KafkaProducer
+from kafka.consumer.fetcher import Fetcher
 from kafka.record.default_records import DefaultRecordBatch
 
 _read_record = DefaultRecordBatch._read_msg
+_create_requests = Fetcher._create_fetch_requests
+_fetch_records = Fetcher.fetch_records
 
 
 def install() -> None:
+    Fetcher._create_fetch_requests = _create_requests_unless_records_wait
+    Fetcher.fetch_records = _fetch_records_without_dozing
     DefaultRecordBatch._read_msg = _read_record_with_any_header_names
 
 
@@ -17,6 +22,17 @@ def abandon(producer: KafkaProducer) -> None:
     producer._sender.force_close()
     producer._sender.join()
     producer.close(timeout=0)
+
+
+def _create_requests_unless_records_wait(fetcher: Fetcher) -> Any:
+    """Records that arrive just as a poll begins would otherwise sit out the whole wait of its next fetch."""
+    return {} if fetcher._completed_fetches else _create_requests(fetcher)
+
+
+def _fetch_records_without_dozing(fetcher: Fetcher, *arguments: Any, **options: Any) -> tuple[Any, bool]:
+    """A consumer that is told it is idle sleeps for 100 ms."""
+    records, idle = _fetch_records(fetcher, *arguments, **options)
+    return records, idle and not fetcher._completed_fetches
 
 
 def _read_record_with_any_header_names(batch: DefaultRecordBatch) -> Any:

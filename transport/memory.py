@@ -2,23 +2,29 @@
 
 import itertools
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from normalworld.errors import TransportError
 from normalworld.messages import Decision, Image
-from normalworld.transport.base import Channel, Delivery, Reader, Sender
+from normalworld.transport.base import Backlog, Channel, Delivery, Reader, Sender
+from normalworld.transport.turns import Turns, lane_of
 
 
 class MemoryTransport:
     """A full queue holds up whoever fills it. An image is delivered once, whether or not it is committed."""
 
     def __init__(
-        self, *, max_images: int = 1024, max_bytes: int = 256 * 2**20, max_decisions: int = 16_384
+        self,
+        *,
+        max_images: int = 1024,
+        max_bytes: int = 256 * 2**20,
+        max_decisions: int = 16_384,
+        in_turns: bool = False,
     ) -> None:
-        self._images = _ImageQueue(max_images, max_bytes)
+        """Images are delivered in the order sent, or with the lines taking turns."""
+        self._images = _ImageQueue(max_images, max_bytes, in_turns)
         self._max_decisions = max_decisions
         self._readers: set[_DecisionQueue] = set()
 
@@ -44,10 +50,12 @@ class MemoryTransport:
 
 
 class _ImageQueue:
-    def __init__(self, max_images: int, max_bytes: int) -> None:
+    def __init__(self, max_images: int, max_bytes: int, in_turns: bool) -> None:
         self._max_images = max_images
         self._max_bytes = max_bytes
-        self._waiting: deque[Delivery] = deque()
+        self._in_turns = in_turns
+        self._waiting = Turns()
+        self.count = 0
         self._bytes = 0
         self._offsets = itertools.count()
         self._channels = 0
@@ -56,15 +64,15 @@ class _ImageQueue:
 
     def send(self, image: Image) -> None:
         size = len(image.data)
+        delivery = Delivery(image, datetime.now(UTC), 0, next(self._offsets))
+        lane = lane_of(delivery) if self._in_turns else 0
         with self._changed:
-            # An empty queue takes an image of any size.
-            while self._waiting and (
-                len(self._waiting) >= self._max_images or self._bytes + size > self._max_bytes
-            ):
+            while self._is_full(lane, size):
                 if self._abandoned:
                     raise TransportError("the queue of images is full, and its worker has stopped")
                 self._changed.wait()
-            self._waiting.append(Delivery(image, datetime.now(UTC), 0, next(self._offsets)))
+            self._waiting.put(lane, delivery)
+            self.count += 1
             self._bytes += size
             self._changed.notify_all()
 
@@ -73,9 +81,10 @@ class _ImageQueue:
 
     def take(self, limit: int, timeout: float) -> list[Delivery]:
         with self._changed:
-            if not self._changed.wait_for(lambda: limit and self._waiting, timeout):
+            if not self._changed.wait_for(lambda: limit and self.count, timeout):
                 return []
-            taken = [self._waiting.popleft() for _ in range(min(limit, len(self._waiting)))]
+            taken = self._waiting.take(limit)
+            self.count -= len(taken)
             self._bytes -= sum(len(delivery.image.data) for delivery in taken)
             self._changed.notify_all()
             return taken
@@ -88,6 +97,13 @@ class _ImageQueue:
             yield
         finally:
             self._count_channels(-1)
+
+    def _is_full(self, lane: int, size: int) -> bool:
+        """An empty queue takes an image of any size, and a line with none waiting may pass the limits."""
+        room = 1 if lane in self._waiting.lanes else 2
+        return self.count > 0 and (
+            self.count >= room * self._max_images or self._bytes + size > room * self._max_bytes
+        )
 
     def _count_channels(self, change: int) -> None:
         with self._changed:
@@ -136,3 +152,6 @@ class _Channel:
 
     def commit(self, deliveries: Sequence[Delivery]) -> None:
         """An image leaves the queue when it is polled, so there is nothing to mark."""
+
+    def backlog(self) -> Backlog:
+        return Backlog(self._images.count)

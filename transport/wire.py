@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from normalworld.errors import SettingsError
-from normalworld.messages import Image
+from normalworld.messages import Image, Reference
 from normalworld.transport.base import oversize_fault
 
 MAX_HEADERS = 128
@@ -15,7 +15,8 @@ MAX_HEADER_BYTES = 16 * 2**10
 MAX_ALL_HEADERS_BYTES = 64 * 2**10
 
 FAULT_HEADER = "normalworld.fault"
-_OWN_HEADERS = ("line", "image_id", "captured_at", "source", FAULT_HEADER)
+PATH_HEADER, HASH_HEADER = "normalworld.path", "normalworld.sha256"
+_OWN_HEADERS = ("line", "image_id", "captured_at", "source", FAULT_HEADER, PATH_HEADER, HASH_HEADER)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -34,7 +35,8 @@ def write_image(image: Image, max_bytes: int) -> tuple[bytes, bytes, list[tuple[
     if len(data) > max_bytes:
         data, fault = b"", fault or oversize_fault(len(data), max_bytes)
     captured_at = image.captured_at.isoformat() if image.captured_at else None
-    own = zip(_OWN_HEADERS, (image.line, image.image_id, captured_at, image.source, fault), strict=True)
+    texts = image.line, image.image_id, captured_at, image.source, fault, *(image.reference or (None, None))
+    own = zip(_OWN_HEADERS, texts, strict=True)
     headers = [
         (write_text(name).decode(), write_text(text))
         for name, text in (*own, *image.tags.items())
@@ -47,8 +49,12 @@ def read_image(key: bytes | None, value: bytes | None, headers: Headers, place: 
     """The image in a message, with all that could be read of it. `place` is the id of last resort."""
     faults: list[str] = []
     texts = _read_headers(headers, faults)
-    line, image_id, captured_at, source, senders_fault = (texts.pop(name, "") for name in _OWN_HEADERS)
-    if value is None:
+    own = [texts.pop(name, "") for name in _OWN_HEADERS]
+    line, image_id, captured_at, source, senders_fault, path, digest = own
+    reference = None
+    if path or digest:
+        reference = _read_reference(path, digest, value, faults)
+    elif value is None:
         faults.append("the message has a null value in place of a picture")
     elif len(value) > max_bytes:
         faults.append(oversize_fault(len(value), max_bytes))
@@ -60,6 +66,7 @@ def read_image(key: bytes | None, value: bytes | None, headers: Headers, place: 
         source=source or None,
         tags=texts,
         fault=senders_fault or "; ".join(faults[:3]) or None,
+        reference=reference,
     )
 
 
@@ -98,6 +105,16 @@ def _read_headers(headers: Headers, faults: list[str]) -> dict[str, str]:
 def _read_key(key: bytes | None) -> str | None:
     """A binary or overlong key is no id, and no fault either: clients use such keys to pick a partition."""
     return _decode(key) if key and len(key) <= MAX_HEADER_BYTES else None
+
+
+def _read_reference(path: str, digest: str, value: bytes | None, faults: list[str]) -> Reference | None:
+    if path and not value and re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+        return Reference(path, digest.lower())
+    faults.append(
+        f"a picture sent by reference has the header {PATH_HEADER!r}, 64 hexadecimal digits in "
+        f"{HASH_HEADER!r}, and an empty value"
+    )
+    return None
 
 
 def _read_time(text: str, faults: list[str]) -> datetime | None:

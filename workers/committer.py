@@ -8,6 +8,7 @@ from functools import partial
 
 from normalworld.messages import Decision
 from normalworld.transport.base import Channel, Delivery
+from normalworld.workers import metrics
 from normalworld.workers.patience import Patience
 
 _MOST_BATCHES = 8
@@ -63,6 +64,9 @@ class Committer:
             self._failure = error
 
     def _commit(self, deliveries: Sequence[Delivery], decisions: Sequence[Decision]) -> None:
-        stored = self._patience(partial(self._record, decisions))
-        self._patience(partial(self._channel.publish, stored))
+        with metrics.STORE.time():
+            stored = self._patience(partial(self._record, decisions))
+        with metrics.PUBLISH.time():
+            self._patience(partial(self._channel.publish, stored))
+        metrics.count(stored)
         self._channel.commit(deliveries)

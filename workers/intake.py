@@ -1,59 +1,61 @@
-"""Images on their way to the encoder. They are hashed and decoded on other threads while it works."""
+"""Images on their way to the encoder: each is given its line and model, and is decoded ahead of its batch."""
 
-import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from normalworld.errors import ModelError, PictureError
-from normalworld.images import Pixels, decode
-from normalworld.messages import content_hash, image_key
-from normalworld.model.lanes import one_core_each
+from normalworld.errors import ModelError
 from normalworld.settings import Settings
-from normalworld.transport.base import Channel, Delivery, oversize_fault
+from normalworld.store.decoding import DecodingNotes
+from normalworld.store.store import Store
+from normalworld.transport.base import Channel
+from normalworld.workers import metrics
+from normalworld.workers.decoders import Arrival, Decoders
 from normalworld.workers.lines import Lines, Live
 from normalworld.workers.patience import Patience
+from normalworld.workers.quarantine import Quarantine, mark
+from normalworld.workers.routes import Route, Routes
 
 _IDLE_SECONDS = 0.1
+_LOADING_SECONDS = 0.01
 _BATCHES_AHEAD = 3
 _MOST_BYTES = 256 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    """An image with its model and pixels, or with the reason why it cannot be scored."""
-
-    delivery: Delivery
-    received_at: datetime
-    content_hash: str
-    key: str
-    live: Live | None
-    pixels: Pixels | None
-    fault: str | None
+_MOST_PARKED = 4096
 
 
 class Intake:
-    def __init__(self, channel: Channel, lines: Lines, settings: Settings, patience: Patience) -> None:
+    """A worker that serves parks the images of a line whose model is loading. Any other keeps the order."""
+
+    def __init__(
+        self, channel: Channel, lines: Lines, store: Store | None, settings: Settings, patience: Patience
+    ) -> None:
         self._channel = channel
         self._lines = lines
         self._patience = patience
         self._batch_size = lines.engine.batch_size
         self._batch_wait = settings.batch_wait_ms / 1000
-        self._max_image_bytes = settings.max_image_bytes
-        self._waiting: deque[tuple[Delivery, Future[Arrival]]] = deque()
-        self._bytes = 0
-        self._decoders = one_core_each(os.cpu_count() or 1, "decoder")
+        self._routes = Routes(store, settings)
+        patience(self._routes.record_settings)
+        self._waiting: deque[tuple[Arrival, Future[None]]] = deque()
+        self._parked: dict[str | None, list[Arrival]] = {}
+        self._count = self._bytes = 0
+        self._may_park = patience.stop is not None
+        self._quarantine = Quarantine(DecodingNotes(store.root) if store else None)
+        self._decoders = Decoders(settings, self._quarantine, patience)
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return self._count
 
     def next_batch(self, *, take_more: bool) -> list[Arrival]:
         """The oldest images, once they fill a batch or the first has waited long enough. None when idle."""
         if take_more:
-            self._poll(0 if self._waiting else _IDLE_SECONDS)
+            self._poll(0 if self._waiting else _LOADING_SECONDS if self._parked else _IDLE_SECONDS)
+        else:
+            self._may_park = False
+            self._start([])
         if not self._waiting:
             return []
         deadline = time.monotonic() + self._batch_wait
@@ -63,46 +65,69 @@ class Intake:
             self._poll(left)
         batch: list[Arrival] = []
         while self._waiting and len(batch) < self._batch_size:
-            delivery, future = self._waiting[0]
+            arrival, future = self._waiting[0]
             if batch and not future.done() and wait([future], deadline - time.monotonic()).not_done:
                 break
-            batch.append(future.result())
+            future.result()
+            batch.append(arrival)
             self._waiting.popleft()
-            self._bytes -= len(delivery.image.data)
+        batch = self._without_superseded(batch)
+        self._count -= len(batch)
+        self._bytes -= sum(len(arrival.delivery.image.data) for arrival in batch)
+        metrics.DECODE.observe(sum(arrival.seconds for arrival in batch))
         return batch
 
     def close(self) -> None:
-        self._decoders.shutdown(cancel_futures=True)
+        self._decoders.close()
+        self._quarantine.close()
 
     def _poll(self, timeout: float) -> None:
-        room = _BATCHES_AHEAD * self._batch_size - len(self._waiting) if self._bytes < _MOST_BYTES else 0
+        full = self._bytes >= _MOST_BYTES or self._count - len(self._waiting) >= _MOST_PARKED
+        room = 0 if full else max(_BATCHES_AHEAD * self._batch_size - len(self._waiting), 0)
         deliveries = self._channel.poll(room, timeout)
-        now = datetime.now(UTC)
-        models = {line: self._model(line) for line in {delivery.image.line for delivery in deliveries}}
+        if not all(delivery.image.line for delivery in deliveries):
+            self._patience(self._routes.refresh)
+        now, arrivals = datetime.now(UTC), []
         for delivery in deliveries:
-            future = self._decoders.submit(
-                self._patience, partial(self._prepare, delivery, now, models[delivery.image.line])
-            )
-            self._waiting.append((delivery, future))
-            self._bytes += len(delivery.image.data)
+            image = delivery.image
+            if image.line:
+                route = Route(image.line)
+            else:
+                route = self._routes.resolve(image.tags.get("camera"), delivery.topic, delivery.sent_at)
+            arrivals.append(Arrival(delivery, now, route, mark(image)))
+            self._bytes += len(image.data)
+        self._count += len(arrivals)
+        self._start(arrivals)
 
-    def _model(self, line: str | None) -> Live | str:
+    def _start(self, arrivals: Sequence[Arrival]) -> None:
+        """Of these and the parked images, start decoding those whose model is ready, and park the rest."""
+        lines = dict.fromkeys([*self._parked, *(arrival.route.line for arrival in arrivals)])
+        models, ready = {line: self._model(line) for line in lines}, []
+        for line in [line for line in self._parked if models[line]]:
+            ready += self._parked.pop(line)
+        for arrival in arrivals:
+            (ready if models[arrival.route.line] else self._parked.setdefault(arrival.route.line, [])).append(
+                arrival
+            )
+        self._quarantine.note([arrival.mark for arrival in ready])
+        for arrival in ready:
+            model, fault = models[arrival.route.line], arrival.delivery.image.fault
+            arrival.live, arrival.fault = (None, fault or model) if isinstance(model, str) else (model, fault)
+            self._waiting.append((arrival, self._decoders.submit(arrival)))
+
+    def _without_superseded(self, batch: list[Arrival]) -> list[Arrival]:
+        """If a person has replaced a version since pictures were decoded for it, all in hand start again."""
+        used = {(each.route.line or "", each.live.version) for each in batch if each.live}
+        if all(self._patience(partial(self._lines.stands, *each)) for each in used):
+            return batch
+        for _, future in self._waiting:
+            future.result()
+        again, self._waiting = [*batch, *(arrival for arrival, _ in self._waiting)], deque()
+        self._start(again)
+        return []
+
+    def _model(self, line: str | None) -> Live | str | None:
         try:
-            return self._patience(partial(self._lines.live, line))
+            return self._patience(partial(self._lines.ready if self._may_park else self._lines.live, line))
         except ModelError as error:
             return str(error)
-
-    def _prepare(self, delivery: Delivery, received_at: datetime, model: Live | str) -> Arrival:
-        image, pixels = delivery.image, None
-        live, fault = (None, image.fault or model) if isinstance(model, str) else (model, image.fault)
-        if len(image.data) > self._max_image_bytes:
-            fault = oversize_fault(len(image.data), self._max_image_bytes)
-        if live and not fault:
-            try:
-                pixels = decode(image.data, live.scorer.card.framing)
-            except PictureError as error:
-                fault = str(error)
-        digest = content_hash(image.data)
-        return Arrival(
-            delivery, received_at, digest, image_key(image.line, image.image_id, digest), live, pixels, fault
-        )

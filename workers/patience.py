@@ -3,16 +3,18 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from normalworld.errors import StoreError, TransportError, WeightsError
+from normalworld.workers import metrics
 
 log = logging.getLogger(__name__)
 
-_PASSING = (StoreError, TransportError, WeightsError, MemoryError, torch.OutOfMemoryError)
+PASSING = (StoreError, TransportError, WeightsError, ChildProcessError, MemoryError, torch.OutOfMemoryError)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
 T = TypeVar("T")
@@ -25,13 +27,17 @@ class Patience:
     stop: threading.Event | None = None
 
     def __call__(self, step: Callable[[], T]) -> T:
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return step()
-            except _PASSING as error:
-                if self.stop is None or self.stop.is_set():
-                    raise
-                log.warning("Trying again in %g s: %s", pause, error)
+        pause = 0.0
+        with ExitStack() as stalled:
+            while True:
+                try:
+                    return step()
+                except PASSING as error:
+                    if self.stop is None or self.stop.is_set():
+                        raise
+                    if not pause:
+                        stalled.enter_context(metrics.STALLED.track_inprogress())
+                    pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+                    log.warning("Trying again in %g s: %s", pause, str(error))
+                # Out here, the error no longer holds the memory of the step that failed.
                 self.stop.wait(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)

@@ -1,23 +1,29 @@
 """A worker: takes images from a channel until told to stop, and gives each a verdict."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from normalworld.messages import Decision
+import torch
+
+from normalworld.messages import Decision, image_key
 from normalworld.model.lanes import side_by_side
 from normalworld.model.scorer import Finding, Scorer
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Channel
+from normalworld.workers import metrics
 from normalworld.workers.committer import Committer
-from normalworld.workers.intake import Arrival, Intake
+from normalworld.workers.decoders import Arrival
+from normalworld.workers.intake import Intake
 from normalworld.workers.lines import Lines, Live
 from normalworld.workers.patience import Patience
+from normalworld.workers.reporter import Reporter
 from normalworld.workers.sampler import Sampler
 
 
@@ -26,34 +32,55 @@ class Worker:
         """Without a store, every image is scored afresh and nothing is kept."""
         self._settings = settings
         self._lines = lines
+        lines.most = settings.max_lines
         self._store = store
         self._patience = patience
         self._deadlines = {
-            name: timedelta(milliseconds=line.deadline_ms)
-            for name, line in settings.lines.items()
-            if line.deadline_ms
+            name: line.deadline_ms / 1000 for name, line in settings.lines.items() if line.deadline_ms
         }
         self._sampler = Sampler(store.samples, settings) if store else None
 
     def run(self, channel: Channel, stop: threading.Event) -> None:
         """Once `stop` is set, finish the images in hand and return."""
-        record = self._store.inspections.append if self._store else list
-        try:
-            with (
-                closing(Intake(channel, self._lines, self._settings, self._patience)) as intake,
-                closing(Committer(record, channel, self._patience)) as committer,
-            ):
-                while not stop.is_set() or len(intake):
-                    committer.check()
-                    if batch := intake.next_batch(take_more=not stop.is_set()):
-                        decisions = self._patience(partial(self._decide, batch))
-                        committer.submit(([arrival.delivery for arrival in batch], decisions))
-        finally:
+        store, lines, patience = self._store, self._lines, self._patience
+        with ExitStack() as stack:
             if self._sampler:
-                self._sampler.close()
+                stack.callback(self._sampler.close)
+            reporter = None
+            if store:
+                reporter = Reporter(store, lines, channel, serving=patience.stop is not None)
+                stack.callback(reporter.close)
+            intake = stack.enter_context(closing(Intake(channel, lines, store, self._settings, patience)))
+            record = store.inspections.append if store else list
+            committer = stack.enter_context(closing(Committer(record, channel, patience)))
+            stack.enter_context(metrics.RUNNING.track_inprogress())
+            while not stop.is_set() or len(intake):
+                committer.check()
+                if batch := intake.next_batch(take_more=not stop.is_set()):
+                    with metrics.SCORE.time():
+                        decisions = patience(partial(self._decide, batch))
+                    committer.submit(([arrival.delivery for arrival in batch], decisions))
+                    if reporter:
+                        reporter.done += len(batch)
+
+    def _stored(self, batch: Sequence[Arrival]) -> dict[str, Decision]:
+        """The verdicts that these images have already, also from the other side of a changeover."""
+        if not self._store:
+            return {}
+        elsewhere = [
+            (image_key(line, arrival.delivery.image.image_id, arrival.content_hash), arrival)
+            for arrival in batch
+            for line in arrival.route.neighbours
+        ]
+        stored = self._store.inspections.stored([each.key for each in batch] + [key for key, _ in elsewhere])
+        for key, arrival in elsewhere:
+            # An image that had no line is judged if it is sent again once it has one.
+            if (found := stored.get(key)) and (found.line or found.sent_at == arrival.delivery.sent_at):
+                stored.setdefault(arrival.key, found)
+        return stored
 
     def _decide(self, batch: Sequence[Arrival]) -> list[Decision]:
-        decided = self._store.inspections.stored([arrival.key for arrival in batch]) if self._store else {}
+        decided = self._stored(batch)
         by_model: dict[Live, dict[str, Arrival]] = defaultdict(dict)
         for arrival in batch:
             if arrival.key in decided:
@@ -73,6 +100,16 @@ class Worker:
         return [decided[arrival.key] for arrival in batch]
 
     def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
+        """In halves, if the device's memory does not hold them all."""
+        try:
+            return self._score_together(scorer, arrivals)
+        except torch.OutOfMemoryError:
+            if len(arrivals) == 1:
+                raise
+        half = len(arrivals) // 2
+        return self._score(scorer, arrivals[:half]) | self._score(scorer, arrivals[half:])
+
+    def _score_together(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
         pictures = [arrival.pixels for arrival in arrivals if arrival.pixels is not None]
         scored, decided = scorer(pictures), {}
         for index, (arrival, finding) in enumerate(zip(arrivals, scored.findings, strict=True)):
@@ -98,20 +135,22 @@ class Worker:
         )
 
     def _decision(self, arrival: Arrival, **outcome: Any) -> Decision:
-        image, live, now = arrival.delivery.image, arrival.live, datetime.now(UTC)
-        deadline = self._deadlines.get(image.line or "")
+        delivery, live, now = arrival.delivery, arrival.live, datetime.now(UTC)
+        image, deadline = delivery.image, self._deadlines.get(arrival.route.line or "")
+        # A clock that is behind the broker's, or was set back, cannot hide the time spent in this worker.
+        age = max((now - delivery.sent_at).total_seconds(), time.monotonic() - delivery.fetched)
         return Decision(
             image_id=image.image_id,
-            line=image.line,
+            line=arrival.route.line,
             source=image.source,
             content_hash=arrival.content_hash,
             threshold=live.scorer.card.threshold if live else None,
             model_version=live.version if live else None,
             tags=dict(image.tags),
             captured_at=image.captured_at,
-            sent_at=arrival.delivery.sent_at,
+            sent_at=delivery.sent_at,
             received_at=arrival.received_at,
             decided_at=now,
-            late=deadline is not None and now - arrival.delivery.sent_at > deadline,
+            late=deadline is not None and age > deadline,
             **outcome,
         )
