@@ -15,10 +15,11 @@ def folder_images(
     line: str, paths: Iterable[Path], *, tags: Mapping[str, str], max_bytes: int
 ) -> Iterator[Image]:
     """One image for each picture under `paths`. The files are listed now, and each is read in its turn."""
-    return (_read(line, path, tags, max_bytes) for path in find_pictures(paths))
+    return (read_image(line, path, tags, max_bytes) for path in find_pictures(paths))
 
 
-def _read(line: str, path: Path, tags: Mapping[str, str], max_bytes: int) -> Image:
+def read_image(line: str, path: Path, tags: Mapping[str, str], max_bytes: int) -> Image:
+    """The file as an image, with a fault if it cannot be read."""
     data, captured_at, fault = b"", None, None
     try:
         status = path.stat()
@@ -28,14 +29,15 @@ def _read(line: str, path: Path, tags: Mapping[str, str], max_bytes: int) -> Ima
         elif status.st_size > max_bytes:
             fault = oversize_fault(status.st_size, max_bytes)
         else:
-            data = path.read_bytes()
+            with path.open("rb") as file:
+                data = file.read(status.st_size)  # No more, though it may have grown.
     except OSError as error:
         fault = f"the file cannot be read: {error.strerror}"
-    name = _as_text(path)
+    name = as_text(path)
     return Image(line, name, data, captured_at, source=name, tags=tags, fault=fault)
 
 
-def _as_text(path: Path) -> str:
+def as_text(path: Path) -> str:
     """The path, or its percent-encoded `file:` URI if it is not UTF-8. No full path starts with `file:`."""
     try:
         return os.fsencode(path).decode()

@@ -100,6 +100,12 @@ class Disk:
         except FileNotFoundError:
             return 0.0
 
+    def tick(self) -> None:
+        """Count this moment as a write, so that files come of age in a store that is idle."""
+        if exists(self.drafts):
+            with self.draft("tick") as draft:
+                draft.touch()
+
     def past_grace(self, path: Path) -> bool:
         return self.age(path) >= self.grace_seconds
 

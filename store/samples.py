@@ -6,11 +6,10 @@ clock. An empty file `<name>.expired` hides that name and all before it; they go
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -59,20 +58,33 @@ class Samples:
         for folder, arrivals in by_folder.items():
             self._disk.prepare()
             make_folder(folder)
-            self._write(folder, arrivals[max(len(arrivals) - keep, 0) :])
-            self._expire(folder, keep)
+            listing = _listing(folder)
+            listing += self._write(folder, listing, arrivals[max(len(arrivals) - keep, 0) :])
+            self._expire(folder, listing, keep)
+
+    @store_errors()
+    def expire(self, line: str, kind: Kind, keep: int) -> int:
+        """Expire all but the latest `keep`, and delete what expired earlier. Returns how many expired now."""
+        folder = self._folder(line, kind)
+        self._disk.tick()
+        return self._expire(folder, _listing(folder), keep)
 
     @store_errors()
     def find(self, line: str, key: str) -> Sample | None:
         name = self._files_of(line).get(key)
         return _read(name) if name else None
 
-    def recent(self, line: str, kind: Kind, limit: int) -> Iterator[Sample]:
-        """At most `limit` samples, the latest first, read one at a time."""
+    @store_errors()
+    def keys(self, line: str, kind: Kind) -> list[str]:
+        """Oldest first."""
+        return list(_current(_listing(self._folder(line, kind))))
+
+    def read(self, line: str, kind: Kind, keys: Iterable[str]) -> Iterator[Sample]:
+        """The samples of these keys, in that order and one at a time, but for those that have expired."""
         folder = self._folder(line, kind)
         with store_errors():
-            names = reversed(_current(_listing(folder)).values())
-            yield from islice(filter(None, (_read(folder / name) for name in names)), limit)
+            names = _current(_listing(folder))
+            yield from filter(None, (_read(folder / names[key]) for key in keys if key in names))
 
     @store_errors()
     def files(self) -> list[Path]:
@@ -86,32 +98,36 @@ class Samples:
         folders = (self._folder(line, kind) for kind in get_args(Kind))
         return {key: folder / name for folder in folders for key, name in _current(_listing(folder)).items()}
 
-    def _write(self, folder: Path, samples: Sequence[Sample]) -> None:
+    def _write(
+        self, folder: Path, listing: Sequence[re.Match[str]], samples: Sequence[Sample]
+    ) -> list[re.Match[str]]:
         from normalworld.store import parquet  # Here, so that queries do not wait for pyarrow.
 
-        listing = _listing(folder)
+        written = []
         present = _current(listing)
         following = int(listing[-1]["number"]) + 1 if listing else 0
         fresh = {sample.key: sample for sample in samples if sample.key not in present}
         for number, sample in enumerate(fresh.values(), following):
             name = f"{number:012}-{sample.key}.parquet"
-            if not _NAME.fullmatch(name):
+            if not (entry := _NAME.fullmatch(name)):
                 raise StoreError(f"{sample.key!r} is not the key of an image: expected 32 hexadecimal digits")
             row = {column: getattr(sample, column) for column in columns.SAMPLE}
             with suppress(FileExistsError):
                 self._disk.write(folder / name, parquet.encode([row], columns.SAMPLE))
+            written.append(entry)
+        return written
 
-    def _expire(self, folder: Path, keep: int) -> None:
-        names = list(_current(_listing(folder)).values())
+    def _expire(self, folder: Path, listing: list[re.Match[str]], keep: int) -> int:
+        names = list(_current(listing).values())
         if len(names) > keep:
             (folder / f"{names[-keep - 1]}.expired").touch()
-        listing = _listing(folder)
         for marker in reversed(listing):
             if marker["marker"] and self._disk.past_grace(folder / marker.string):
                 # Samples go before their markers, so that none comes back into view.
                 for entry in listing[: listing.index(marker)]:
                     (folder / entry.string).unlink(missing_ok=True)
                 break
+        return max(len(names) - keep, 0)
 
 
 def _listing(folder: Path) -> list[re.Match[str]]:

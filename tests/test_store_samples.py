@@ -26,14 +26,14 @@ def test_each_line_and_kind_keeps_its_latest_arrivals_whatever_the_clock_says(tm
     samples.add([sample(50, kind="flagged"), sample(60, line="lids")], keep=3)
     for number in range(10):
         writers[number % 2].samples.add([sample(number, decided_at=START - timedelta(days=number))], keep=3)
-    assert [each.image_id for each in samples.recent("caps", "sample", 9)] == ["9", "8", "7"]
-    assert [each.image_id for each in samples.recent("caps", "sample", 1)] == ["9"]
+    assert samples.keys("caps", "sample") == [sample(number).key for number in (7, 8, 9)]
     assert rows(writers[0], "SELECT list(image_id::INT ORDER BY image_id::INT) FROM tokens") == [
         ([7, 8, 9, 50, 60],)
     ]
+    assert samples.expire("caps", "sample", keep=3) == 0
     assert len(list(tmp_path.rglob("*.parquet*"))) == 5 + 1
     samples.add([sample(11)], keep=0)
-    assert list(samples.recent("caps", "sample", 9)) == []
+    assert samples.keys("caps", "sample") == []
 
 
 def test_expired_files_stay_for_queries_that_listed_them(tmp_path):
@@ -49,9 +49,10 @@ def test_expired_files_stay_for_queries_that_listed_them(tmp_path):
 def test_a_slow_reader_skips_what_expires_meanwhile(tmp_path):
     samples = Store(tmp_path, grace_seconds=0).samples
     samples.add([sample(1), sample(2), sample(3)], keep=3)
-    reader = samples.recent("caps", "sample", 3)
+    reader = samples.read("caps", "sample", reversed(samples.keys("caps", "sample")))
     assert next(reader) == sample(3)
     samples.add([sample(4)], keep=3)
+    samples.expire("caps", "sample", keep=3)
     assert list(reader) == [sample(2)]
 
 
