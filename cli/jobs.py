@@ -115,9 +115,8 @@ def alerts(
         rows = opened.query(query).to_pylist()
     for row in rows:
         of_line = "" if row["line"] is None else f" on line {row['line']!r}"
-        say(
-            f"{row['opened_at']:%Y-%m-%d %H:%M} UTC  {row['state']:12}  {row['name']}{of_line}: {row['message']}"
-        )
+        when = f"{row['opened_at']:%Y-%m-%d %H:%M} UTC"
+        say(f"{when}  {row['state']:12}  {row['name']}{of_line}: {row['message']}")
     if not rows:
         say("There are no alerts.")
 

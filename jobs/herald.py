@@ -12,19 +12,21 @@ from normalworld.messages import key_of
 from normalworld.records import Event
 from normalworld.settings import Settings
 from normalworld.store.store import Store
-from normalworld.transport.webhook import open_webhook, target
+from normalworld.transport.webhook import open_webhook
 
 # An event is given up when it is this old.
 HORIZON = timedelta(days=7)
 # A new destination gets the events of this much of the past.
 BACKLOG = timedelta(hours=1)
 FAILURES_BEFORE_ALERT = 3
+TOPIC_FAILING, WEBHOOK_FAILING = "topic_failing", "webhook_failing"
 
 
 class Destination(NamedTuple):
     title: str
     # Names the note of what it has been given. A webhook's address is a secret, and may be corrected.
     name: str
+    alert: str
     # Gives a function that returns once the destination has the event.
     connect: Callable[[], AbstractContextManager[Callable[[Event], None]]]
 
@@ -35,9 +37,14 @@ def destinations(settings: Settings) -> Iterator[Destination]:
         from normalworld.transport.kafka_records import open_events
 
         name = f"topic-{key_of(settings.kafka.events_topic)}"
-        yield Destination("events topic", name, partial(open_events, settings))
+        yield Destination("events topic", name, TOPIC_FAILING, partial(open_events, settings))
     if settings.webhook:
-        yield Destination("webhook", "webhook", partial(open_webhook, *target(settings.webhook)))
+        yield Destination("webhook", "webhook", WEBHOOK_FAILING, partial(open_webhook, settings.webhook))
+
+
+def clear_removed(settings: Settings, store: Store) -> None:
+    for alert in {TOPIC_FAILING, WEBHOOK_FAILING} - {each.alert for each in destinations(settings)}:
+        store.logs.alerts.clear(None, alert, "that destination is no longer set")
 
 
 class Herald:
@@ -48,7 +55,7 @@ class Herald:
         self._destination = destination
         self._stop = stop
         self._note = f"delivered-{destination.name}"
-        self._alert = f"{destination.title.split()[-1]}_failing"
+        self._alert = destination.alert
         self._done_with: str | None = None
         self._failures = 0
 

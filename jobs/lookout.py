@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from normalworld.errors import StoreError
 from normalworld.jobs import symptoms
 from normalworld.jobs.loops import attempt
 from normalworld.jobs.symptoms import SAME_PICTURES, STILL_PARTS, WINDOWS, Finding
@@ -195,13 +196,18 @@ class Lookout:
         return None
 
     def _jobs(self, now: Now) -> Finding | None:
-        if not (overdue := self._timetable.overdue(now.wall)):
+        try:
+            cause = ", ".join(self._timetable.overdue(now.wall))
+            cause = cause and f"these jobs are not being run: {cause}. Is a scheduler running?"
+        except StoreError as error:
+            cause = f"no scheduler can tell which jobs are due: {error}"
+        if not cause:
             self._overdue_since = None
             return Finding(False, "all jobs run again")
         self._overdue_since = now.steady if self._overdue_since is None else self._overdue_since
         if now.steady - self._overdue_since < _OVERDUE_SECONDS:
             return None
-        return Finding(True, f"these jobs are not being run: {', '.join(overdue)}. Is a scheduler running?")
+        return Finding(True, cause)
 
     def _report(self, line: str | None, name: str, finding: Finding | None, now: Now) -> None:
         if finding is None:

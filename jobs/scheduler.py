@@ -12,7 +12,8 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from normalworld.errors import NormalworldError
 from normalworld.jobs.feedback_topic import take_feedback
-from normalworld.jobs.loops import beside, repeat
+from normalworld.jobs.herald import clear_removed
+from normalworld.jobs.loops import attempt, beside, repeat
 from normalworld.jobs.runs import Jobs, describe
 from normalworld.jobs.timetable import RETRY, Task, Timetable
 from normalworld.jobs.watch import watch_loops
@@ -43,6 +44,7 @@ def run_scheduler(settings: Settings, store: Store, stop: threading.Event) -> No
     dispatcher = _Dispatcher(settings, store, stop)
     feedback = [partial(take_feedback, settings, store, stop)] if settings.broker else []
     with beside(stop, *watch_loops(settings, store, stop), *feedback):
+        attempt("Clearing old alerts", partial(clear_removed, settings, store))
         dispatcher.scheduler.start()
         try:
             repeat("Scheduling jobs", dispatcher.tick, TICK_SECONDS, stop)

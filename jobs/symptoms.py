@@ -1,4 +1,4 @@
-"""What a line's latest parts say about it. Each test has a band of doubt, in which an alert stays as it is."""
+"""What a line's latest parts say. Each test has a band of doubt, in which an alert stays as it is."""
 
 import math
 from collections.abc import Mapping
@@ -49,7 +49,9 @@ def burst(hits: NDArray[np.bool_], fresh: int, tolerated: float, what: str) -> F
 
 def stillness(measures: Mapping[str, NDArray[np.float64]], spreads: Mapping[str, float]) -> bool | None:
     """Whether the parts are too alike to be different parts. None if that is in doubt."""
-    if not spreads.get("score") or len(measures["score"]) < STILL_PARTS:
+    if not spreads.get("score"):
+        return False
+    if len(measures["score"]) < STILL_PARTS:
         return None
     moving = max(np.std(values) / spreads[name] for name, values in measures.items() if spreads.get(name))
     return True if moving < _STILL_BELOW else False if moving > _MOVING_ABOVE else None

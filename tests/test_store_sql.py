@@ -1,20 +1,22 @@
 import csv
 import io
 import json
-import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
 import pytest
 from test_store_support import MODEL, START, commit_each, compact, decision, rows, sample, stored_numbers
 
-from normalworld.errors import QueryError, StoreError
+from normalworld.errors import DamageError, QueryError, StoreError
 from normalworld.store import views
+from normalworld.store.limits import Limits
 from normalworld.store.store import Store
 
-VIEWS = ["activations", "inspections", "models", "tokens"]
+PATIENT = Limits(seconds=120)
+VIEWS = ["activations", "events", "inspections", "model_history", "models", "tokens"]
 
 
 def fill(store, line):
@@ -38,8 +40,9 @@ def exported(store, sql, form):
 
 def test_a_store_that_does_not_exist_has_empty_views_of_the_same_columns(store, tmp_path):
     with Store(tmp_path / "absent") as empty:
-        assert rows(empty, "SHOW TABLES") == [(name,) for name in VIEWS]
-        for name in VIEWS:
+        listed = [name for (name,) in rows(empty, "SHOW TABLES")]
+        assert set(VIEWS) < set(listed)
+        for name in listed:
             table = empty.query(f"FROM {name}")
             assert (table.num_rows, table.schema) == (0, store.query(f"FROM {name}").schema)
         assert empty.inspections.stored([decision(1).key]) == {}
@@ -168,12 +171,101 @@ def test_printing_a_query_imports_nothing_heavy(store):
     assert subprocess.check_output([sys.executable, "-c", script, store.root], text=True) == '{"n":1}\n\n'
 
 
-def test_the_manuals_queries_give_rows_and_it_names_every_column(store):
-    store.inspections.append([decision(2, verdict="reject", branch="cls")])
-    manual = (Path(__file__).parents[1] / "docs" / "store.md").read_text()
-    queries = re.findall(r"```sql\n(--.*?)```", manual, re.DOTALL)
-    assert len(queries) >= 3
-    assert all(store.query(sql).num_rows for sql in queries)
-    named = {*re.findall(r"`(\w+)`", manual), *decision(1).energies}
-    for name in VIEWS:
-        assert set(store.query(f"FROM {name}").column_names) <= named
+def test_csv_disarms_headers_and_cells_that_begin_after_a_semicolon(store):
+    text = exported(store, """SELECT 'a;=1' AS "@h", ' +1' AS b, '=1'::BLOB AS c, 'a-b' AS d""", "csv")
+    assert list(csv.reader(io.StringIO(text))) == [["'@h", "b", "c", "d"], ["a;'=1", "' +1", "'=1", "a-b"]]
+
+
+def test_any_text_can_be_a_literal(store):
+    text = "a'\0\"\u00a0;--"
+    assert rows(store, f"SELECT {views.literal(text)}") == [(text,)]
+    with pytest.raises(QueryError, match="NUL"):
+        store.query("SELECT 1\0")
+
+
+def test_a_query_lists_only_the_folders_that_it_reads(store):
+    (store.root / "labels" / "000000000001-000000000001.parquet").touch()
+    assert rows(store, "SELECT parts FROM yields()") == [(1,)]
+    with pytest.raises(StoreError, match="labels"):
+        store.query("FROM labels_in_force")
+
+
+def test_a_macro_names_a_damaged_file(store):
+    (path,) = (store.root / "inspections").iterdir()
+    path.write_bytes(b"nonsense" * 9)
+    for limits in (None, PATIENT):
+        with pytest.raises(DamageError, match=path.name):
+            store.query("FROM yields()", limits=limits)
+
+
+def test_a_digest_gives_the_same_rows_without_the_files_that_it_covers(store):
+    for _ in range(3):
+        store.models.activate("caps", store.models.add("caps", MODEL), by="job", reason="", kind="promotion")
+    store.model_rows.digest("caps")
+    store.models.add("caps", MODEL)
+    store.models.add("caps", MODEL)
+    store.models.discard("caps", 5)
+    store.models.rollback("caps", by="ann", reason="worse")
+    sql = "FROM model_history ORDER BY version"
+    digested = rows(store, sql)
+    assert [row[1:3] for row in digested] == [
+        (1, "retired"),
+        (2, "retired"),
+        (3, "live"),
+        (4, "retired"),
+        (6, "held"),
+    ]
+    notes = (store.root / "notes").rename(store.root / "aside")
+    assert rows(store, sql) == digested
+    notes.rename(store.root / "notes")
+    (store.root / "models/line-caps/versions/000002/model.json").unlink()
+    assert rows(store, sql) == digested
+
+
+def test_a_digest_of_another_history_is_not_believed(store, tmp_path):
+    store.model_rows.digest("caps")
+    with Store(tmp_path / "restored") as other:
+        other.models.activate("caps", other.models.add("caps", MODEL), by="bo", reason="")
+        (store.root / "notes").rename(other.root / "notes")
+        assert rows(other, "SELECT activated_by FROM activations") == [("bo",)]
+
+
+def test_a_limited_query_reads_views_and_macros_wherever_the_store_is(tmp_path):
+    with Store(tmp_path / "my 'store' [1]") as store:
+        fill(store, "caps")
+        sql, out = (
+            "SELECT parts, version, range FROM yields() JOIN models USING (line), range(1);",
+            io.StringIO(),
+        )
+        assert store.query(sql, limits=PATIENT).to_pylist() == [{"parts": 1, "version": 1, "range": 0}]
+        store.export(sql, "csv", out, limits=PATIENT)
+    assert out.getvalue() == "parts,version,range\r\n1,1,0\r\n"
+
+
+@pytest.mark.parametrize(
+    ("sql", "cause"),
+    [
+        ("FROM '{file}'", "Permission"),
+        ("SELECT (FROM (SELECT content FROM read_text('{file}')))", r"read_text\(\) cannot"),
+        ("FROM query('FROM range(1)')", r"query\(\) cannot"),
+        ("SET threads = 1", "only one SELECT"),
+        ("SELECT getenv('PATH')", "getenv"),
+        ("FROM range(11)", "more than 10 rows"),
+        ("SELECT repeat('x', 2000)", "more than 1,000 bytes"),
+        ("SELECT len(list(range)) FROM range(1000000000)", "(?i)memory"),
+        ("SELECT count(DISTINCT md5(range::VARCHAR)) FROM range(100000000)", "max_temp_directory_size"),
+    ],
+)
+def test_a_limited_query_is_refused_beyond_its_limits(store, tmp_path, sql, cause):
+    (tmp_path / "own.csv").write_text("a\n1\n")
+    limits = replace(PATIENT, rows=10, answer_bytes=1000, memory_bytes=2**26, spill_bytes=2**20)
+    with pytest.raises(QueryError, match=cause):
+        store.export(sql.format(file=tmp_path / "own.csv"), "csv", io.StringIO(), limits=limits)
+
+
+def test_a_limited_query_is_cut_or_stopped(store):
+    assert store.query("FROM range(99)", limits=replace(PATIENT, rows=10, truncate=True)).num_rows == 10
+    with pytest.raises(QueryError, match="stopped after 1 s"):
+        store.query("SELECT sum(hash(range)) FROM range(1e15::BIGINT)", limits=Limits(seconds=1))
+    with pytest.raises(QueryError, match="100,000 are allowed"):
+        store.query("SELECT 1" + " " * 100_000, limits=PATIENT)

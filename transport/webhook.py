@@ -43,8 +43,8 @@ def target(webhook: SecretStr) -> tuple[str, dict[str, str]]:
 
 
 @contextmanager
-def open_webhook(address: str, headers: dict[str, str]) -> Iterator[Callable[[Event], None]]:
-    opener = request.build_opener(_NoRedirects)
+def open_webhook(webhook: SecretStr) -> Iterator[Callable[[Event], None]]:
+    (address, headers), opener = target(webhook), request.build_opener(_NoRedirects)
 
     def send(event: Event) -> None:
         post = request.Request(address, event.model_dump_json().encode(), headers)
