@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
@@ -81,7 +81,8 @@ def _main() -> None:
     # Should the parent die, nobody else would stop this process.
     signal.setitimer(signal.ITIMER_REAL, limits.seconds + 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (limits.memory_bytes + _OTHER_BYTES,) * 2)
+    with suppress(ValueError):  # The process has a lower limit already.
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.memory_bytes + _OTHER_BYTES,) * 2)
     try:
         _answer(Path(root), sql, shape, limits, Path(target))
     except NormalworldError as error:

@@ -6,6 +6,13 @@ CREATE OR REPLACE MACRO _borders(twenty) AS
 ['-infinity'::DOUBLE] || list_transform(range(1, 10), lambda i: (twenty[2 * i] + twenty[2 * i + 1]) / 2)
 || ['infinity'::DOUBLE];
 
+-- A binary search of a sorted list.
+CREATE OR REPLACE MACRO _count_up_to(sorted, bound) AS list_reduce(
+    list_transform(range(ceil(log2(len(sorted)))::BIGINT, -1, -1), lambda power: 1::BIGINT << power),
+    lambda reached, step: CASE WHEN sorted[reached + step] <= bound THEN reached + step ELSE reached END,
+    0::BIGINT
+);
+
 -- An effect size gains little from more pictures than this, so larger groups are thinned by their hash.
 CREATE OR REPLACE MACRO _measured(width, wanted, earliest, latest, most) AS TABLE
 WITH
@@ -38,8 +45,8 @@ WITH
             line, version, start, tag_value, measure, usual, spread, len(xs) AS pictures, list_avg(xs) AS mean,
             list_transform(_ranks(), lambda r: xs[ceil(r * len(xs))::INT]) AS now,
             _borders(usual) AS borders,
-            list_transform(borders, lambda b: len(list_filter(xs, lambda x: x <= b))) AS below,
-            list_transform(borders, lambda b: len(list_filter(usual, lambda x: x <= b))) AS usually_below
+            list_transform(borders, lambda b: _count_up_to(xs, b)) AS below,
+            list_transform(borders, lambda b: _count_up_to(usual, b)) AS usually_below
         FROM seen JOIN baselines USING (line, version, measure)
     ),
     -- Half a picture in each bin, on both sides, keeps an empty bin from making the PSI infinite.

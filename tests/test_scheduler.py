@@ -180,6 +180,15 @@ def test_each_command_says_what_it_decided(normalworld, tray_store):
     assert len(normalworld("sql", "FROM job_runs", "--json").rows) == 6
 
 
+def test_what_the_drift_job_measures_shows_in_sql(normalworld, tray_store, trays):
+    assert len(normalworld("inspect", "trays", trays / "new", "--json").rows) == 5
+    assert normalworld("drift", "trays").code == 0
+    sql = "SELECT measure, sum(pictures)::INT AS pictures FROM drift() GROUP BY measure"
+    found = {row["measure"]: row["pictures"] for row in normalworld("sql", sql, "--json").rows}
+    assert {"score", "brightness", "sharpness", "row 4, column 4"} <= found.keys()
+    assert set(found.values()) == {5}
+
+
 def test_the_scheduler_runs_the_real_jobs_and_ends_on_sigterm(start, tray_store):
     process = start("scheduler")
     with Store(tray_store) as store:

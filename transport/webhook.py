@@ -62,5 +62,6 @@ def open_webhook(webhook: SecretStr) -> Iterator[Callable[[Event], None]]:
 def _cause(error: Exception) -> str:
     cause = getattr(error, "reason", error)
     # A complaint about a certificate names the host.
-    plain = isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError)
-    return (cause.strerror if plain else None) or type(cause).__name__
+    if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError) and cause.strerror:
+        return cause.strerror
+    return type(cause).__name__
