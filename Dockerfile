@@ -16,6 +16,7 @@ USER normalworld
 WORKDIR /home/normalworld
 ENV NORMALWORLD_STORE=/store HF_HOME=/cache/huggingface
 VOLUME ["/store", "/cache"]
+EXPOSE 8080
 
 ENTRYPOINT ["normalworld"]
 CMD ["worker"]

@@ -1,4 +1,4 @@
-# Kafka, two workers and a simulated camera. See docs/deploying.md.
+# Kafka, two workers, the scheduler, the console and a simulated camera. See docs/deploying.md.
 name: normalworld
 
 x-normalworld: &normalworld
@@ -7,9 +7,13 @@ x-normalworld: &normalworld
   restart: unless-stopped
   # After SIGTERM a worker finishes the images in hand.
   stop_grace_period: 30s
-  environment:
+  environment: &environment
     NORMALWORLD_BROKER: kafka:19092
     NORMALWORLD_STORE: /store
+    NORMALWORLD_LOG_FORMAT: json
+    # For the health check, and for a Prometheus on the same network. The port is not published.
+    NORMALWORLD_METRICS_HOST: 0.0.0.0
+    NORMALWORLD_METRICS_PORT: "9100"
     # These containers share cores, on which torch's threads must sleep rather than spin.
     OMP_WAIT_POLICY: PASSIVE
   volumes:
@@ -18,6 +22,11 @@ x-normalworld: &normalworld
   depends_on:
     kafka:
       condition: service_healthy
+  healthcheck:
+    test: [CMD, python, -c, "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])", "http://127.0.0.1:9100/readyz"]
+    interval: 15s
+    timeout: 5s
+    start_period: 120s
 
 services:
   kafka:
@@ -78,6 +87,22 @@ services:
   producer:
     <<: *normalworld
     command: [simulate, demo]
+    healthcheck:
+      disable: true
+
+  scheduler:
+    <<: *normalworld
+    command: [scheduler]
+
+  console:
+    <<: *normalworld
+    command: [console]
+    environment:
+      <<: *environment
+      NORMALWORLD_CONSOLE__HOST: 0.0.0.0
+      NORMALWORLD_CONSOLE__TOKEN: ${NORMALWORLD_CONSOLE__TOKEN:?the console needs a token of 16 characters or more}
+    ports:
+      - 127.0.0.1:8080:8080
 
 volumes:
   kafka:

@@ -32,8 +32,6 @@ class Inspector:
         self.store = Store(settings.store)
         self.engine = Engine(settings)
         self.lines = Lines(self.store.models, self.engine)
-        # Set while `serve` is taking images.
-        self.serving = threading.Event()
         self._runs: WeakSet[Generator[list[Decision], None, None]] = WeakSet()
 
     def fit(
@@ -87,11 +85,7 @@ class Inspector:
         self.lines.load_all()
         self.store.inspections.stored([])  # reads the keys of recent images
         with transport.channel() as channel:
-            self.serving.set()
-            try:
-                Worker(self.settings, self.lines, self.store, Patience(stop)).run(channel, stop)
-            finally:
-                self.serving.clear()
+            Worker(self.settings, self.lines, self.store, Patience(stop)).run(channel, stop)
 
     def close(self) -> None:
         for run in list(self._runs):

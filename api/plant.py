@@ -23,6 +23,7 @@ from normalworld.records import Feedback, Label, Mark
 from normalworld.settings import Settings, check_line_name, describe, load_settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Reader, Transport
+from normalworld.transport.references import largest_file
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -70,7 +71,7 @@ class Plant:
         """Hand files to the workers. Returns how many, once the broker holds them all."""
         if not (files := find_pictures(_paths(pictures))):
             raise SettingsError("there are no pictures to send in the folders given")
-        limit = self.settings.max_image_bytes
+        limit = largest_file(self.settings)
         self.send_images(folder_images(check_line_name(line), files, tags=tags or {}, max_bytes=limit))
         return len(files)
 

@@ -16,4 +16,4 @@ MEANINGS = {
 
 def in_words(branch: str, region: str) -> str:
     """From a decision's `branch` and the name of its first region."""
-    return f"{MEANINGS[branch]}, at {region}"
+    return f"{MEANINGS[branch]}, at {region if region[-1].isdigit() else f'the {region}'}"

@@ -9,6 +9,7 @@ from normalworld.messages import Image
 from normalworld.producers.video import video_images
 from normalworld.producers.watched import watched_images
 from normalworld.settings import Settings
+from normalworld.transport.references import largest_file
 
 
 def images_from(
@@ -24,4 +25,5 @@ def images_from(
         return video_images(line, source, tags=tags, every_seconds=every_seconds, stop=stop)
     if not source:
         raise SettingsError(f"the source of line {line!r} is empty: name a folder, a video or a camera")
-    return watched_images(line, Path(source), tags=tags, max_bytes=settings.max_image_bytes, stop=stop)
+    limit = largest_file(settings) if settings.broker else settings.max_image_bytes
+    return watched_images(line, Path(source), tags=tags, max_bytes=limit, stop=stop)

@@ -15,6 +15,7 @@ from normalworld.messages import Image
 from normalworld.transport.base import Transport
 from normalworld.transport.kafka import KafkaTransport
 from normalworld.transport.memory import MemoryTransport
+from normalworld.workers import metrics
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ class System:
         self._feeds.append(Part("feed", send, self.stop))
 
     def ready(self) -> bool:
-        return self.inspector.serving.is_set() and not self.stop.is_set()
+        return metrics.ready() and not self.stop.is_set()
 
     def _wind_down(self, worker: Part) -> None:
         """Kafka keeps what is not yet judged. The queue in memory would lose it."""

@@ -1,5 +1,6 @@
 """Commands that serve the console."""
 
+import gc
 import sys
 import threading
 from contextlib import ExitStack
@@ -125,6 +126,7 @@ def run(
             # A mistyped name would otherwise store an error for every picture.
             for line in feeds[::2]:
                 inspector.lines.live(line)
+            gc.freeze()  # as in `worker`
             with (
                 System.running(inspector, stop) as system,
                 serving_beside(system, listener) as address,
@@ -149,6 +151,7 @@ def console(
         options.stop_on_signal(),
     )
     from normalworld.api.exchange import Exchange
+    from normalworld.console import monitor
     from normalworld.console.context import Console
     from normalworld.console.server import listen, serving
     from normalworld.store.store import Store
@@ -158,7 +161,8 @@ def console(
         exchange = (
             stack.enter_context(Exchange.over(KafkaTransport(settings), stop)) if settings.broker else None
         )
-        with serving(Console(settings, opened, exchange), listener, stop) as address:
+        context = Console(settings, opened, exchange, ready=lambda: not stop.is_set())
+        with serving(context, listener, stop) as address, monitor.serving(settings, context.ready):
             say(f"The console is at {address}")
             stop.wait()
 

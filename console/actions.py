@@ -24,6 +24,11 @@ class Signed(BaseModel):
     by: Annotated[Name, Field(description="Who decides. It is recorded as given.")]
 
 
+class Marking(Feedback):
+    # FastAPI cannot describe a body whose schema is put off.
+    model_config = ConfigDict(defer_build=False)
+
+
 class Approval(Signed):
     line: Name
     version: Annotated[int | None, Field(gt=0, lt=10**9, description="By default, the held one.")] = None
@@ -48,7 +53,7 @@ class Route(Signed):
 
 
 @router.post("/feedback")
-def feedback(console: Context, given: Feedback) -> Label:
+def feedback(console: Context, given: Marking) -> Label:
     """Mark an inspected part as good or defective, or take the mark back."""
     console.store.models.check_known(given.line)
     return give(console.store, given)

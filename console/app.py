@@ -2,7 +2,6 @@
 
 import threading
 from http import HTTPStatus
-from importlib.metadata import version
 
 import anyio
 from fastapi import FastAPI, Request, Response
@@ -27,7 +26,7 @@ def build(console: Console) -> FastAPI:
     settings = console.settings
     app = FastAPI(
         title="normalworld",
-        version=version("normalworld"),
+        version="1",
         openapi_url="/api/openapi.json",
         # Both pages would load their scripts from the internet.
         docs_url=None,

@@ -20,7 +20,7 @@ _BODY = {"required": True, "content": {"image/*": {"schema": {"type": "string", 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     413: {"description": "The picture is larger than `max_image_bytes`."},
     429: {"description": "Too many pictures are waiting. Send it again shortly."},
-    503: {"description": "There is no worker to send it to, or the broker refused it."},
+    503: {"description": "There is no worker, the broker refused the picture, or the console stopped."},
     504: {"description": "No decision came in time. The picture may still be judged."},
 }
 
@@ -67,6 +67,8 @@ def router(exchange: Exchange | None, max_image_bytes: int) -> APIRouter:
                 return await asyncio.wrap_future(exchange.submit(image))
         except TimeoutError:
             raise HTTPException(504, f"no decision came within {about.timeout:g} s") from None
+        except asyncio.CancelledError:
+            raise HTTPException(503, "the console stopped before a decision came") from None
         except ClientDisconnect:
             raise HTTPException(400, "the picture broke off") from None
         finally:

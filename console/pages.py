@@ -25,6 +25,7 @@ def overview(request: Request, console: Context) -> Response:
         request,
         "overview.html",
         lines=[flow.status(store, line, flows.get(line), alerts) for line in lines],
+        flagged={line: store.samples.keys(line, "flagged")[:-5:-1] for line in lines},
         strays=flows.get(None, flow.Flow()).counts.errors,
         alerts=sorted(alerts, key=lambda alert: alert.acknowledged is not None),
         routes=routes.current(store, console.settings),

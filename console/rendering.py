@@ -41,7 +41,7 @@ def _tail(text: str) -> str:
 
 
 def _page_of_alert(name: str) -> str:
-    return "/drift" if "drift" in name else "/models" if name == "held" else "/line"
+    return {"drift": "/drift", "held": "/models", "model": "/models"}.get(name, "/line")
 
 
 _TEMPLATES = jinja2.Environment(

@@ -39,10 +39,9 @@ def facts(store: Store, line: str, before: int | None) -> dict[str, Any]:
 
     def describe(number: int) -> Version:
         card = json.loads(store.models.read(line, number, ["model.json"])["model.json"])
-        origin = f"fitted on {card['pictures']} pictures with the preset {card['preset']}"
-        if number not in fitted:
-            caught, drawn = (sum(each) for each in zip(*card["artificial_defects"].values(), strict=True))
-            origin += f", it caught {caught} of {drawn} artificial defects"
+        origin = f"{card['made_by']}: {card['pictures']} pictures, preset {card['preset']}"
+        if card["made_by"] == "fit" and number not in fitted:
+            origin += "; it caught too few artificial defects to go live unasked"
         return Version(
             number,
             store.models.manifest(line, number).created_at,

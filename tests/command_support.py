@@ -63,11 +63,15 @@ class Process:
             )
 
     @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
     def log(self):
         return self._err.read_text()
 
     def finish(self):
-        return Result(self.child.wait(_PATIENCE_SECONDS), self._out.read_text(), self.log)
+        return Result(self.child.wait(_PATIENCE_SECONDS), self.out, self.log)
 
 
 @pytest.fixture

@@ -1,15 +1,20 @@
 """The services of docker-compose.yml, run without containers. Only addresses, paths and sizes are changed."""
 
 import re
+import subprocess
+import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 from command_support import wait_until
+from console_support import TOKEN, address_of, client_of, inspect
 from transport_support import send
 
 from normalworld.messages import Image
+from normalworld.producers.simulated import PackingLine
 from normalworld.settings import Settings
 from normalworld.transport.kafka import KafkaTransport
 from normalworld.transport.kafka_clients import max_message_bytes
@@ -26,6 +31,8 @@ def relocated(own_broker, tmp_path):
     ports = {port: free_port() for port in re.findall(r":(\d+)", KAFKA["KAFKA_LISTENERS"])}
 
     def move(value):
+        if value == "0.0.0.0":
+            return HOST
         if value.startswith("/"):
             return str(tmp_path / Path(value).name)
         return re.sub(r"[\w.]*:(\d+)", lambda address: f"{HOST}:{ports[address[1]]}", value)
@@ -38,12 +45,29 @@ def relocated(own_broker, tmp_path):
         yield move
 
 
-def test_the_producers_trays_get_verdicts_that_the_host_can_read(relocated, start, normalworld):
+def test_the_services_judge_trays_from_the_producer_the_host_and_http(relocated, start, normalworld):
+    metrics_ports = {}
+
     def service(name, *sizes):
         variables = {name: relocated(value) for name, value in SERVICES[name]["environment"].items()}
+        variables["NORMALWORLD_METRICS_PORT"] = metrics_ports[name] = str(free_port())
+        if name == "console":
+            variables["NORMALWORLD_CONSOLE__TOKEN"] = TOKEN
         return start(*SERVICES[name]["command"], *sizes, **variables)
 
-    worker, producer = service("worker"), service("producer", "--good", 4, "--count", 3)
+    def healthy(name):
+        _, _, *arguments, address = SERVICES[name]["healthcheck"]["test"]
+        address = address.replace(
+            SERVICES[name]["environment"]["NORMALWORLD_METRICS_PORT"], metrics_ports[name]
+        )
+        return not subprocess.run([sys.executable, *arguments, address], capture_output=True).returncode
+
+    lasting = {"worker": service("worker"), "scheduler": service("scheduler")}
+    lasting["console"], producer = (
+        service("console", "--port", 0),
+        service("producer", "--good", 4, "--count", 3),
+    )
+    worker = lasting["worker"]
     wait_until(lambda: producer.child.poll() is not None, worker)
     assert producer.finish().code == 0, producer.log
 
@@ -54,12 +78,25 @@ def test_the_producers_trays_get_verdicts_that_the_host_can_read(relocated, star
     assert "not a JPEG" in decisions.pop("largest")["reason"]
     assert [each["verdict"] in ("accept", "reject") for each in decisions.values()] == [True] * 3
 
-    worker.child.terminate()
-    assert worker.finish().code == 0
+    with client_of(address_of(lasting["console"]), headers={"Authorization": f"Bearer {TOKEN}"}) as client:
+        decision = inspect(client, PackingLine().picture(0), line="demo", tag="lot=7")
+        assert (decision["score"] is None, decision["tags"]) == (False, {"lot": "7"})
+        assert client.post("/api/inspect?line=demo&tag=source=a", content=b"").status_code == 400
+    for name, process in lasting.items():
+        wait_until(partial(healthy, name), process)
+        process.child.terminate()
+        assert process.finish().code == 0, process.log
+        assert not healthy(name)
     store = relocated(SERVICES["worker"]["environment"]["NORMALWORLD_STORE"])
     assert (
-        len(normalworld("sql", "FROM inspections WHERE line = 'demo'", "--store", store, "--json").rows) == 4
+        len(normalworld("sql", "FROM inspections WHERE line = 'demo'", "--store", store, "--json").rows) == 5
     )
+
+
+def test_the_console_has_no_token_of_its_own_and_only_the_host_reaches_it():
+    console = SERVICES["console"]
+    assert console["environment"]["NORMALWORLD_CONSOLE__TOKEN"].startswith("${NORMALWORLD_CONSOLE__TOKEN:?")
+    assert console["ports"] == [f"127.0.0.1:8080:{Settings().console.port}"]
 
 
 def test_the_gpu_worker_is_the_worker_on_a_gpu():

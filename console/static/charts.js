@@ -14,7 +14,6 @@ const TIME_TICKS = [
   [86400, "{D} {MMM}", "\n{YYYY}", null, null, null, null, null, 1],
   [60, "{HH}:{mm}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
   [1, "{HH}:{mm}:{ss}", "\n{D} {MMM}", null, "\n{D} {MMM}", null, null, null, 1],
-  [0.001, "{mm}:{ss}.{fff}", null, null, null, null, null, null, 1],
 ];
 
 function drawMarks(plot, marks) {
@@ -48,7 +47,7 @@ function draw(box) {
     ...STYLES[style](colour(tone)),
   }));
   const [first, last] = [chart.start, chart.end];
-  const margin = (last - first) / 100 || 30;
+  const margin = Math.max((last - first) / 100, (20 - (last - first)) / 2);
   const options = {
     width: box.clientWidth,
     height: parseFloat(getComputedStyle(box).minHeight) - 30,
