@@ -4,14 +4,21 @@ from typing import Any
 
 from kafka import KafkaProducer
 from kafka.consumer.fetcher import Fetcher
+from kafka.errors import KafkaConnectionError
+from kafka.net.transport import KafkaTCPTransport
+from kafka.protocol.frame import KafkaBytes
 from kafka.record.default_records import DefaultRecordBatch
 
 _read_record = DefaultRecordBatch._read_msg
 _create_requests = Fetcher._create_fetch_requests
 _fetch_records = Fetcher.fetch_records
+_receive = KafkaTCPTransport._sock_recv
+_RECEIVE_BYTES = 2**20
 
 
 def install() -> None:
+    KafkaTCPTransport._sock_recv = _receive_much
+    KafkaBytes.write, KafkaBytes.read = _write_in_place, _read_in_place
     Fetcher._create_fetch_requests = _create_requests_unless_records_wait
     Fetcher.fetch_records = _fetch_records_without_dozing
     DefaultRecordBatch._read_msg = _read_record_with_any_header_names
@@ -22,6 +29,29 @@ def abandon(producer: KafkaProducer) -> None:
     producer._sender.force_close()
     producer._sender.join()
     producer.close(timeout=0)
+
+
+def _receive_much(transport: KafkaTCPTransport) -> tuple[bytes, Exception | None]:
+    """The original reads 4 KB at a time, and after each read waits its turn for the interpreter."""
+    try:
+        data = transport._sock.recv(_RECEIVE_BYTES)
+    except BlockingIOError:
+        return b"", None
+    except OSError as error:
+        return b"", KafkaConnectionError(error)
+    return (data, None) if data else _receive(transport)
+
+
+def _write_in_place(frame: KafkaBytes, data: bytes) -> None:
+    """With `_read_in_place`, it spares three copies of every picture."""
+    start, frame._idx = frame._idx, frame._idx + len(data)
+    memoryview(frame)[start : frame._idx] = data
+
+
+def _read_in_place(frame: KafkaBytes, size: int | None = None) -> bytes | memoryview:
+    rest = memoryview(frame)[frame._idx :][:size]
+    frame._idx += len(rest)
+    return rest if size is None else bytes(rest)
 
 
 def _create_requests_unless_records_wait(fetcher: Fetcher) -> Any:
