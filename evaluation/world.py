@@ -30,7 +30,7 @@ class World:
     @classmethod
     def fit(cls, basis: Basis, hypergraph: Tensor | None = None) -> Self:
         good, groups, validation = basis
-        term, judges = PaperEnergies.cross_fit(good, groups, hypergraph)
+        term, judges = PaperEnergies.cross_fit(good, groups, groups, hypergraph)
         if validation is not None:
             return cls(term, energies_of([term], validation))
         return cls(term, energies(Crossed([(term, judges)])(good, groups)))

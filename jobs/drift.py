@@ -1,4 +1,4 @@
-"""Measuring sampled pictures with the approved model, which shows drift however far the live one has adapted."""
+"""Measuring sampled pictures with the approved model, which shows drift after the live one has adapted."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ def check_drift(store: Store, engine: Engine, settings: Settings, line: str) -> 
 
     latest = [known[key].measures for key in keys if key in known][-LATEST:]
     if len(latest) < _LEAST_PICTURES:
-        reason = f"too little data: {len(latest)} sampled pictures since version {version}, where {_LEAST_PICTURES} are needed"
+        reason = f"too little data: {len(latest)} samples since version {version}, not {_LEAST_PICTURES}"
         _clear_if_superseded(standing)
         return Result(outcome="unchanged", reason=reason)
     rise = (_median(latest, "score") - card.usual_score) / card.spread
@@ -87,4 +87,5 @@ def _where(latest: Sequence[Mapping[str, float]], card: Card) -> str:
         return _median(latest, name) / max(statistics.median(card.usual[name]), 1e-9) - 1
 
     region = max((cell.name for cell in HYPEREDGES[CELLS]), key=change)
-    return f"brightness {change('brightness'):+.0%}, sharpness {change('sharpness'):+.0%}, most change at {region}"
+    exposure = ", ".join(f"{name} {change(name):+.0%}" for name in ("brightness", "sharpness"))
+    return f"{exposure}, most change at {region}"

@@ -41,13 +41,18 @@ def stored_set(
     return archive.unpack(name, store.models.read(line, version, archive.file_names(name)), framing, engine)
 
 
+def recent_set(store: Store, engine: Engine, line: str, version: int) -> Examples | None:
+    """Some of the pictures that a version learned from the line, if it did."""
+    if archive.file_names("recent")[0] not in store.models.manifest(line, version).sha256:
+        return None
+    return stored_set(store, engine, line, version, "recent", card_of(store, line, version).framing)
+
+
 def examples_of(store: Store, engine: Engine, line: str, version: int) -> Examples:
     """The good pictures that are stored with a version."""
-    framing, held = card_of(store, line, version).framing, store.models.manifest(line, version).sha256
-    examples = stored_set(store, engine, line, version, "examples", framing)
-    if archive.file_names("recent")[0] not in held:
-        return examples
-    return examples.plus(stored_set(store, engine, line, version, "recent", framing))
+    examples = stored_set(store, engine, line, version, "examples", card_of(store, line, version).framing)
+    recent = recent_set(store, engine, line, version)
+    return examples.plus(recent) if recent else examples
 
 
 def encode_again(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:

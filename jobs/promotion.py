@@ -9,9 +9,10 @@ from scipy.stats import binom
 
 from normalworld.jobs import approval
 from normalworld.jobs.pictures import card_of
-from normalworld.jobs.standing import LEAST_LATEST, Standing
+from normalworld.jobs.standing import LATEST, LEAST_LATEST, Standing
 from normalworld.model.calibration import Scores, Tail
 from normalworld.model.model import Card, Model
+from normalworld.model.yardstick import Reading
 from normalworld.records import Result
 from normalworld.settings import Settings
 
@@ -25,6 +26,11 @@ _NEAR_DEFECTS, _NEAR_MARGIN = 16, 0.5
 _RATE_TOLERANCE, _CONFIDENCE = 1.5, 0.99
 # A typical part that has come this share of the way to the live threshold did not get there slowly.
 _LEAP = 0.6
+# A median that has risen by this many spreads has moved.
+_MOVED = 0.3
+# How far the typical part may move under the approved model, where 1 takes it to the threshold: in all, and
+# once a rise all over the picture is taken out.
+_BUDGET, _LOCAL_BUDGET = 1.5, 0.5
 _ROUNDING = 1e-6
 
 
@@ -37,8 +43,8 @@ class Trial:
     # Recent parts of any verdict that it was not made from: their scores by it, and by the live model.
     held_out: Scores
     held_out_live: Scores
-    # The yardstick's scores of the latest samples.
-    by_yardstick: Scores
+    # What the yardstick makes of the latest samples.
+    latest: Reading
 
     def objections(self) -> list[str]:
         return [*self._false_rejects(), *self._challenge(), *self._drift()]
@@ -87,23 +93,28 @@ class Trial:
 
     def _drift(self) -> Iterator[str]:
         standing, approved = self.standing, self.standing.baseline
-        if len(self.by_yardstick) < LEAST_LATEST:
+        if len(self.latest.scores) < LEAST_LATEST:
             return
-        typical = float(np.median(self.by_yardstick))
-        if typical > approved.threshold:
-            yield (
-                f"the drift budget is spent: version {standing.activation.baseline_version}, the last that a "
-                f"person approved, would reject the typical part now (score {typical:.1f}, threshold "
-                f"{approved.threshold:.1f})"
+        rise, local = (float(np.median(scores)) - approved.usual_score for scores in self.latest)
+        spent = max(rise / _BUDGET, local / _LOCAL_BUDGET) / approved.reach
+        if spent > 1:
+            where = (
+                "in one place, as with a growing fault"
+                if local / _LOCAL_BUDGET > rise / _BUDGET
+                else "all over"
             )
-        elif leapt(standing) and typical - approved.usual_score > standing.shift() - approved.reach / 4:
+            yield (
+                f"the pictures have changed {where}, by {spent:.0%} of the drift budget since version "
+                f"{standing.activation.baseline_version}, the last that a person approved"
+            )
+        elif leapt(standing) and rise > standing.shift() - approved.reach / 4:
             yield "the pictures changed suddenly, and no confirmed pictures explain it"
 
     def _references(self) -> Iterator[tuple[Card, float]]:
         standing = self.standing
         yield standing.baseline, LOOSENING
         rate = standing.false_reject_rate
-        if rate is not None and rate <= standing.live.false_reject_rate and not leapt(standing):
+        if rate is not None and rate <= standing.live.false_reject_rate and not moved(standing):
             yield standing.live, _NEEDLESS_LOOSENING
 
     def _loss(self, reference: Card) -> float:
@@ -128,15 +139,17 @@ def leapt(standing: Standing) -> bool:
     return standing.shift() > _LEAP * standing.live.reach
 
 
+def moved(standing: Standing) -> bool:
+    return standing.shift(2 * LATEST) > _MOVED * standing.live.spread or leapt(standing)
+
+
 def conclude(trial: Trial, settings: Settings, what: str, files: Callable[[], Mapping[str, bytes]]) -> Result:
     """Store the candidate, and promote or hold it. `what` says how it differs, and `files` are its own."""
     standing, made_by = trial.standing, trial.candidate.card.made_by
     store, line, activation = standing.store, standing.line, standing.activation
     objections = trial.objections()
     if activation.kind == "rollback":
-        objections.append(
-            f"{activation.activated_by} rolled the line back, and nobody has approved a version since"
-        )
+        objections.append(f"{activation.activated_by} rolled the line back, and no approval has followed")
     if not settings.of_line(line).promote:
         objections.append("the line's setting `promote` is off")
     why = "; ".join(objections)
@@ -147,7 +160,7 @@ def conclude(trial: Trial, settings: Settings, what: str, files: Callable[[], Ma
         )
     version = store.models.add(line, files(), parent=activation.version)
     if why:
-        advice = "Look at the latest parts. If they are good, mark a few with `feedback`, or `approve` the candidate."
+        advice = "If the latest parts are good, mark five with `feedback`, or `approve` the candidate."
         store.logs.alerts.open(line, approval.HELD, f"A candidate is held: {why}. {advice}", version)
         return Result(outcome="held", reason=f"{what}; held because {why}", version=version)
     store.models.activate(line, version, by=made_by, reason=what, kind="promotion", expected=activation)
@@ -166,7 +179,7 @@ def withdraw(standing: Standing, made_by: str) -> None:
 
 
 def _margins(card: Card) -> Scores:
-    return np.array(card.challenge_scores) - card.threshold
+    return np.subtract(card.challenge_scores, card.threshold)
 
 
 def _caught(card: Card) -> int:

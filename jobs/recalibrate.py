@@ -32,23 +32,21 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
             f"too little data: {len(scores)} scores by the live statistics, where {needed} are needed"
             + f"; {bursts} more came in bursts of rejects, and do not count" * bool(bursts)
         )
-    state = f"about {found:.2%} of good parts are rejected, by {len(scores):,} scores, and {rate:.2%} was asked for"
+    state = f"{len(scores):,} scores put false rejects at {found:.2%}, where {rate:.2%} was asked for"
     if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), (rate * len(scores)) ** -0.5):
         withdraw(standing, "recalibrate")
         return _unchanged(f"on target: {state}")
 
     latest = standing.pictures("sample", standing.keys("sample")[-LATEST:])
     if not latest or len(latest.accepted) < LEAST_LATEST:
-        return _unchanged(
-            f"too little data: {state}, but {LEAST_LATEST} sampled pictures are needed to check drift"
-        )
+        return _unchanged(f"too little data: {state}, but it takes {LEAST_LATEST} samples to check drift")
     apart = np.arange(len(scores)) % _HELD_OUT_EVERY == 0
     wanted = max(
         Tail.of_stream(scores[~apart], rate).threshold(rate), min(live.tightest_threshold, live.threshold)
     )
-    by_yardstick = standing.yardstick(latest.examples.features).numpy()
+    reading = standing.yardstick(latest.examples.features)
     candidate = standing.live_model.remade(made_by="recalibrate", parent_version=standing.activation.version)
-    trial = Trial(standing, candidate, scores[apart], scores[apart], by_yardstick)
+    trial = Trial(standing, candidate, scores[apart], scores[apart], reading)
     # Go as far as is allowed. Only once there, and still well off, ask a person for the rest.
     allowed = min(wanted, max(trial.loosest(), live.threshold))
     threshold = wanted if allowed - live.threshold < _LEAST_STEP and found > 2 * rate else allowed

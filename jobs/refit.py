@@ -6,16 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normalworld.jobs.pictures import examples_of, stored_set
-from normalworld.jobs.promotion import Trial, conclude, leapt, withdraw
+from normalworld.jobs.pictures import recent_set, stored_set
+from normalworld.jobs.promotion import Trial, conclude, leapt, moved, withdraw
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.messages import key_of
 from normalworld.model import archive, refitting
-from normalworld.model.calibration import NEAR_MISS, Scores
+from normalworld.model.calibration import NEAR_MISS
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features, evenly, most_varied
 from normalworld.model.fitting import Examples
 from normalworld.model.refitting import LEAST_RECENT, Material
+from normalworld.model.yardstick import Reading
 from normalworld.records import Result
 from normalworld.settings import Settings
 from normalworld.store.store import Store
@@ -23,9 +24,9 @@ from normalworld.store.store import Store
 # The samples used: the newest, and some spread over the earlier ones for the variants that ran then.
 _NEWEST, _EARLIER = 220, 60
 _FLAGGED = 90
-# Reasons to refit: a median that has moved by this many spreads, false rejects at this many times their
-# rate, or a model of fewer pictures than this, if the new one gains so much on the challenge set.
-_MOVED, _OFF_TARGET, _FEW_PICTURES, _GAIN = 0.3, 1.5, 100, 0.3
+# Besides scores that have moved, reasons to refit are false rejects at this many times their rate, and a
+# model of fewer pictures than this, if the new one gains so much on the challenge set.
+_OFF_TARGET, _FEW_PICTURES, _GAIN = 1.5, 100, 0.3
 # So many of the learned pictures are stored. If a person approves the version, they become anchors.
 _STORED, _MOST_STORED = 32, 64
 # Pictures this much nearer to each other than to the typical other one are the same picture.
@@ -46,7 +47,7 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
         withdraw(standing, "refit")
         return _unchanged(f"the scores have not moved, so there is nothing to learn{about_labels}")
 
-    material, by_yardstick = _gather(standing, keys, relearning=relabelled or leapt(standing))
+    material, latest = _gather(standing, keys, relearning=relabelled or leapt(standing))
     model, learned, held_out, distinct = refitting.refit(standing.live_model, material)
     if not relabelled and distinct < LEAST_RECENT:
         return _unchanged(
@@ -55,7 +56,7 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
         )
     model = model.remade(made_by="refit", parent_version=standing.activation.version, labels=labels)
     apart = material.pictures.features[held_out]
-    trial = Trial(standing, model, model.scores(apart), standing.live_model.scores(apart), by_yardstick)
+    trial = Trial(standing, model, model.scores(apart), standing.live_model.scores(apart), latest)
     trial = replace(trial, candidate=model.remade(threshold=min(model.card.threshold, trial.loosest())))
     if not need and (trial.gain() < _GAIN or trial.objections()):
         withdraw(standing, "refit")
@@ -87,7 +88,7 @@ def _labels(standing: Standing) -> tuple[str | None, str]:
 
 def _need(standing: Standing) -> str | None:
     live, shift, rate = standing.live, standing.shift(2 * LATEST), standing.false_reject_rate
-    if shift > _MOVED * live.spread or leapt(standing):
+    if moved(standing):
         return f"the typical score has risen by {max(shift, standing.shift()):.2f}"
     enough = len(standing.calm_scores) * live.false_reject_rate >= 10
     if enough and rate is not None and rate > _OFF_TARGET * live.false_reject_rate:
@@ -95,8 +96,8 @@ def _need(standing: Standing) -> str | None:
     return None
 
 
-def _gather(standing: Standing, keys: list[str], *, relearning: bool) -> tuple[Material, Scores]:
-    """The pictures for a refit, and the yardstick's scores of the latest.
+def _gather(standing: Standing, keys: list[str], *, relearning: bool) -> tuple[Material, Reading]:
+    """The pictures for a refit, and what the yardstick makes of the latest.
 
     A picture from the line is taken for good if the yardstick finds it no odder than a good part among the
     latest ones, and the live model accepted it. While `relearning`, the live model's word does not count.
@@ -112,30 +113,37 @@ def _gather(standing: Standing, keys: list[str], *, relearning: bool) -> tuple[M
             (role, examples, torch.ones(len(examples.names), dtype=torch.bool) if good is None else good)
         )
 
-    take("anchor", examples_of(store, engine, line, version))
+    take("fitted", stored_set(store, engine, line, version, "examples", approved.framing))
+    if carried := recent_set(store, engine, line, version):
+        take("approved", carried)
     if standing.confirmed and standing.yardstick.confirmed:
         take("confirmed", standing.confirmed.examples.only(standing.yardstick.borne_out))
-    latest, limit = np.empty(0), approved.threshold - NEAR_MISS
+    latest, limit = Reading(np.empty(0), np.empty(0)), approved.threshold - NEAR_MISS
     if sampled := standing.pictures("sample", keys):
-        scores = standing.yardstick(sampled.examples.features)
-        latest = scores[-LATEST:].numpy()
-        limit += max(float(np.median(latest)) - approved.usual_score, 0)
-        take("sampled", sampled.examples, (scores <= limit) & (sampled.accepted | relearning))
+        scores, local = standing.yardstick(sampled.examples.features)
+        latest = Reading(scores[-LATEST:], local[-LATEST:])
+        limit += max(float(np.median(latest.scores)) - approved.usual_score, 0)
+        take("sampled", sampled.examples, torch.from_numpy(scores <= limit) & (sampled.accepted | relearning))
     if rejects := standing.pictures("flagged", flagged):
-        take("flagged", rejects.examples.only(standing.yardstick(rejects.examples.features) <= limit))
+        alike = standing.yardstick(rejects.examples.features).scores <= limit
+        take("flagged", rejects.examples.only(torch.from_numpy(alike)))
 
     first, *others = (examples for _, examples, _ in parts)
     pictures, roles = first.plus(*others), np.array([role for role, each, _ in parts for _ in each.names])
     good = torch.cat([good for *_, good in parts])
     if standing.defects:
         good &= ~_among(pictures.features, standing.defects.examples.features)
+    # Confirmed pictures and the rejects like them make one era, and so does each stretch of the samples.
+    eras = np.select([roles == "fitted", roles == "approved", roles == "sampled"], [0, 1, 3], 2)
+    eras[np.flatnonzero(roles == "sampled")[-LATEST:]] = 4
     probes = stored_set(store, engine, line, version, "probes", approved.framing).features
     material = Material(
         pictures,
-        anchors=torch.from_numpy(roles == "anchor") & good,
+        anchors=torch.from_numpy(eras < 2) & good,
         confirmed=torch.from_numpy(roles == "confirmed") & good,
         sampled=torch.from_numpy(roles == "sampled"),
         good=good,
+        eras=torch.from_numpy(eras),
         challenge=stored_set(store, engine, line, version, "challenge", approved.framing),
         # As they were, not through JPEG: other devices must be able to give these scores again.
         probes=replace(probes, pixels=standing.live_model.probes.to(engine.device)),
@@ -153,10 +161,11 @@ def _among(pictures: Features, defects: Features) -> Tensor:
 def _to_store(standing: Standing, material: Material, learned: Tensor) -> Examples:
     """Some of what was learned and confirmed, and what earlier approvals made anchors of."""
     numbers = (learned | material.confirmed).nonzero()[:, 0]
-    store, line, version = standing.store, standing.line, standing.activation.baseline_version
     kept = material.pictures.only(numbers[evenly(len(numbers), _STORED)])
-    if archive.file_names("recent")[0] in store.models.manifest(line, version).sha256:
-        kept = kept.plus(stored_set(store, standing.engine, line, version, "recent", kept.framing))
+    if carried := recent_set(
+        standing.store, standing.engine, standing.line, standing.activation.baseline_version
+    ):
+        kept = kept.plus(carried)
     if len(kept.names) > _MOST_STORED:
         kept = kept.only(
             most_varied(kept.features.keys(kept.features.tokens[0].float().mean(0)), _MOST_STORED)

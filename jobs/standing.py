@@ -28,7 +28,7 @@ LATEST, LEAST_LATEST = 100, 20
 _LABELS_USED = 100
 # The scores reach back until this many false rejects are expected among them.
 _TAIL_SCORES, _MOST_SCORES = 60, 200_000
-# Rejects beyond twice the false-reject rate and this share more are a burst, which is no basis for a threshold.
+# Rejects beyond twice the false-reject rate and this share more are a burst, no basis for a threshold.
 _BURST_SHARE = 0.1
 
 

@@ -21,6 +21,7 @@ _DRAWS = 20_000
 # Of a stream, the tail is at least this many scores, and reaches this far past the threshold.
 _STREAM_TAIL, _PAST_THRESHOLD = 60, 1.0
 _ROUNDS = 12
+_TIGHTEST = 5
 
 
 class Calibration(NamedTuple):
@@ -61,8 +62,9 @@ def tail_estimate(scores: Scores, rate: float) -> Calibration:
 
 
 def tightest(scores: Scores, rate: float) -> float:
-    """The lowest threshold that these scores of good parts could still bear."""
-    return float(np.quantile(scores, 1 - min(4 * rate, 0.5)))
+    """The threshold that would reject these good parts at several times the rate."""
+    rate = min(_TIGHTEST * rate, 0.5)
+    return Tail.of_stream(scores, rate).threshold(rate)
 
 
 class Tail(NamedTuple):

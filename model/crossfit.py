@@ -53,8 +53,11 @@ class Crossed:
         self.terms, self._judges = zip(*fits, strict=True)
 
     @classmethod
-    def fit(cls, kinds: Iterable[type[Term]], good: Features, groups: Tensor) -> Self:
-        return cls(kind.cross_fit(good, groups) for kind in kinds)
+    def fit(
+        cls, kinds: Iterable[type[Term]], good: Features, groups: Tensor, eras: Tensor | None = None
+    ) -> Self:
+        eras = torch.zeros_like(groups) if eras is None else eras
+        return cls(kind.cross_fit(good, groups, eras) for kind in kinds)
 
     def __call__(self, scored: Features, groups: Tensor) -> dict[str, Evidence]:
         folds = {int(fold): (groups % FOLDS == fold).nonzero()[:, 0] for fold in (groups % FOLDS).unique()}

@@ -134,10 +134,10 @@ class Exemplars(Term):
 
     @classmethod
     def fit(cls, good: Features, groups: Tensor) -> Self:
-        return cls.cross_fit(good, groups)[0]
+        return cls.cross_fit(good, groups, groups)[0]
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
+    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
         """The folds share one bank, in which a judge passes over a picture's own group."""
         device, dtype = good.tokens.device, good.tokens.dtype
         _, patches, channels = good.tokens.shape

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Added to all levels, so that ratios of dark pixels stay calm.
-_PEDESTAL = 8.0
+# This share of a picture's mean is added to all its levels, so that ratios of dark pixels stay calm.
+_PEDESTAL = 0.09
 # How far, in halved pixels, the fixed scene may move without showing as a part.
 _SLACK = 2
 # What moves further shows a rim. A part, unlike a rim, has this share that no move this far explains.
@@ -50,7 +50,8 @@ def _halved(pixels: Tensor) -> Tensor:
     """Bytes (batch, height, width, RGB) to levels (batch, RGB, height / 2, width / 2)."""
     levels = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
     levels = levels[:, :, ::2] + levels[:, :, 1::2]
-    return (levels[..., ::2] + levels[..., 1::2]) / 4 + _PEDESTAL
+    levels = (levels[..., ::2] + levels[..., 1::2]) / 4
+    return levels + (_PEDESTAL * levels.mean((2, 3), keepdim=True) + 1e-3)
 
 
 def dilate(field: Tensor, reach: int) -> Tensor:
@@ -71,16 +72,16 @@ def _fit_bounds(levels: Tensor) -> Tensor:
 
 
 def _relight(levels: Tensor, scene: Tensor) -> Tensor:
-    """Take out each picture's own light, as a gain that slopes across and down."""
+    """Take out each picture's own light, as a gain for each colour that slopes across and down."""
     y, x = (torch.linspace(-1, 1, size, device=levels.device) for size in levels.shape[2:])
     planes = torch.stack(torch.broadcast_tensors(y.new_ones(1), 3**0.5 * y[:, None], 3**0.5 * x))
     some = (..., slice(None, None, _LIGHT_STRIDE), slice(None, None, _LIGHT_STRIDE))
-    gains = (levels[some].sum(1) / scene[0][some].sum(0)).log().flatten(1)
+    gains = (levels[some] / scene[0][some]).log().flatten(2).flatten(0, 1)
     basis = planes[some].flatten(1)  # nearly orthonormal, so each projection is a step of least squares
     light = functional.pad(gains.sort(1).values[:, gains.shape[1] // 2, None], (0, 2))
     for _ in range(5):
         light = light + (gains - light @ basis).clamp(-_LIGHT_CLIP, _LIGHT_CLIP) @ basis.T / basis.shape[1]
-    return levels * (-light @ planes.flatten(1)).exp().view(len(levels), 1, *levels.shape[2:])
+    return levels * (-light @ planes.flatten(1)).exp().view_as(levels)
 
 
 def _departure(relit: Tensor, bounds: Tensor) -> Tensor:

@@ -30,10 +30,14 @@ _LEAST_AREA = 0.002
 _MOST_AREA_SPREAD = 0.08
 _LEAST_SOLID = 0.8
 _LEAST_PICTURES = 4
+# With fewer pictures in a mode, one of them could set it.
+_LEAST_TAUGHT = 3
 # In halved pixels.
 _LEAST_PART = 6.0
 # A sorted area this many spreads above its usual value, among too few parts, is two parts together.
 _MERGED = 4.0
+# As a share of a measure. Compression alone moves a small part's colour by about a hundredth.
+_LEAST_SPREAD = 0.02
 _MAD_TO_DEVIATION = 1.4826
 
 
@@ -43,8 +47,23 @@ def _fit_segments(good: Features) -> tuple[Tensor, Tensor, Segments]:
     return scene, level, segment(pixels, scene, level)
 
 
+def _median(values: Tensor) -> Tensor:
+    return values.quantile(0.5, dim=0)
+
+
 def _spread(values: Tensor) -> Tensor:
-    return _MAD_TO_DEVIATION * (values - values.quantile(0.5, dim=0)).abs().quantile(0.5, dim=0)
+    return _MAD_TO_DEVIATION * _median((values - _median(values)).abs())
+
+
+def _members(eras: Tensor) -> list[Tensor]:
+    return [(eras == era).nonzero()[:, 0] for era in eras.unique()]
+
+
+def _modes(eras: Tensor) -> Tensor:
+    """The eras numbered from 0 without gaps. The pictures of one that is too small join the largest."""
+    sizes = eras.bincount()
+    modes: Tensor = eras.where(sizes[eras] >= _LEAST_TAUGHT, sizes.argmax()).unique(return_inverse=True)[1]
+    return modes
 
 
 def _fit_palette(segments: Segments) -> Tensor:
@@ -136,10 +155,11 @@ class LooseParts(Term):
     palette: Tensor
     look_centre: Tensor  # channel
     look_axes: Tensor  # channel, look
-    totals_mean: Tensor
+    # The kit has one usual state, its mode, at the fit. A refit adds one for each era.
+    totals_mean: Tensor  # mode, total
     totals_whitening: Tensor
-    usual: Tensor  # rank, measure
-    usual_spread: Tensor
+    usual: Tensor  # mode, rank, measure
+    usual_spread: Tensor  # rank, measure
 
     @classmethod
     def applies(cls, good: Features, groups: Tensor) -> bool:
@@ -156,18 +176,21 @@ class LooseParts(Term):
     @classmethod
     def fit(cls, good: Features, groups: Tensor) -> Self:
         measuring = cls._fit_measuring(good)
-        return measuring._with_usual(*measuring._measure_some(good))
+        return measuring._with_usual(*measuring._measure_all(good), torch.zeros_like(groups))
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
-        if len(groups.unique()) < _SCENE_PICTURES:
-            return super().cross_fit(good, groups)
+    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
+        if len(groups.unique()) < _SCENE_PICTURES and not eras.any():
+            return super().cross_fit(good, groups, eras)
         # No one picture moves the median of so many, so the folds share the scene and the measures.
         measuring = cls._fit_measuring(good)
-        totals, ranked = measuring._measure_some(good)
-        outside = outside_folds(groups[evenly(len(good), _FITTED_PICTURES)])
-        folds = [measuring._with_usual(totals[seen], ranked[seen]) for seen in outside]
-        return measuring._with_usual(totals, ranked), [fold.judge for fold in folds]
+        some = torch.cat([era[evenly(len(era), _FITTED_PICTURES)] for era in _members(eras)])
+        totals, ranked, eras = *measuring._measure_all(good[some]), eras[some]
+        folds = [
+            measuring._with_usual(totals[seen], ranked[seen], eras[seen])
+            for seen in outside_folds(groups[some])
+        ]
+        return measuring._with_usual(totals, ranked, eras), [fold.judge for fold in folds]
 
     @classmethod
     def _fit_measuring(cls, good: Features) -> Self:
@@ -187,42 +210,73 @@ class LooseParts(Term):
             look_axes=axes[:, -_LOOKS:] / (variances[-_LOOKS:] + 1e-6).sqrt(),
             totals_mean=unfitted,
             totals_whitening=unfitted,
-            usual=torch.empty(min(parts + 4, MAX_PARTS)),
+            usual=torch.empty(1, min(parts + 4, MAX_PARTS)),
             usual_spread=unfitted,
         )
 
-    def _measure_some(self, good: Features) -> tuple[Tensor, Tensor]:
-        batches = list(good.spread(_FITTED_PICTURES).batches(4))
+    def _measure_all(self, good: Features) -> tuple[Tensor, Tensor]:
+        batches = list(good.batches(4))
         _, totals, ranked = zip(*side_by_side(self._measure, batches, good.tokens.device), strict=True)
         return torch.cat(totals), torch.cat(ranked)
 
-    def _with_usual(self, totals: Tensor, ranked: Tensor) -> Self:
-        usual, spread = ranked.quantile(0.5, dim=0), _spread(ranked)
+    def _with_usual(self, totals: Tensor, ranked: Tensor, eras: Tensor) -> Self:
+        """Each era gives a mode, and then each picture goes to the mode that suits it best."""
+        modes = _modes(eras.to(totals.device))
+        fitted = self._with_modes(totals, ranked, modes)
+        if modes.any():
+            area, inventory = fitted._energies(totals, ranked)
+            fitted = self._with_modes(totals, ranked, _modes((area * inventory.clamp(min=1)).argmin(1)))
+        return fitted
+
+    def _with_modes(self, totals: Tensor, ranked: Tensor, modes: Tensor) -> Self:
+        centres, usual = (
+            torch.stack([_median(measures[modes == mode]) for mode in modes.unique()])
+            for measures in (totals, ranked)
+        )
         # Few pictures make some spreads small by chance, and those of empty ranks are 0.
-        filled = max(int((usual[:, 0] > 0).sum()), 1)
-        relative = (spread / (usual + 1e-6))[:filled].quantile(0.5, dim=0).clamp(min=0.005)
-        spread = spread.maximum(0.7 * relative * usual.maximum(usual[filled - 1])) + 1e-6
-        mean, whitening = _fit_gaussian(totals)
-        return replace(self, totals_mean=mean, totals_whitening=whitening, usual=usual, usual_spread=spread)
+        spread, most = _spread(ranked - usual[modes]), usual.amax(0)
+        filled = max(int((most[:, 0] > 0).sum()), 1)
+        relative = _median((spread / (most + 1e-6))[:filled]).clamp(min=_LEAST_SPREAD)
+        spread = spread.maximum(0.7 * relative * most.maximum(most[filled - 1])) + 1e-6
+        offset, whitening = _fit_gaussian(totals - centres[modes])
+        return replace(
+            self, totals_mean=centres + offset, totals_whitening=whitening, usual=usual, usual_spread=spread
+        )
+
+    def taught(self, good: Features) -> Self:
+        if len(good) < _LEAST_TAUGHT:
+            return self
+        totals, ranked = self._measure_all(good)
+        return replace(
+            self,
+            totals_mean=torch.cat([self.totals_mean, _median(totals)[None]]),
+            usual=torch.cat([self.usual, _median(ranked)[None]]),
+        )
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
         cover, totals, ranked = self._measure(features)
-        area = ((totals - self.totals_mean) @ self.totals_whitening).square().mean(1)
-        scores = (ranked - self.usual) / self.usual_spread
-        too_few = (ranked[..., 0] > 0).sum(1) < (self.usual[:, 0] > 0).sum()
-        merged = too_few & (scores[..., 0].amax(1) > _MERGED)
-        inventory = scores.square().flatten(1).topk(3).values.mean(1) * ~merged
+        area, inventory = self._energies(totals, ranked)
         heat = _by_patch(cover)
         return {
-            "area": Evidence(area, heat, pinpoints=False),
-            "inventory": Evidence(inventory, heat, pinpoints=False),
+            "area": Evidence(area.amin(1), heat, pinpoints=False),
+            "inventory": Evidence(inventory.amin(1), heat, pinpoints=False),
         }
+
+    def _energies(self, totals: Tensor, ranked: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is (batch, mode)."""
+        area = ((totals[:, None] - self.totals_mean) @ self.totals_whitening).square().mean(2)
+        scores = (ranked[:, None] - self.usual) / self.usual_spread
+        too_few = (ranked[:, None, :, 0] > 0).sum(2) < (self.usual[..., 0] > 0).sum(1)
+        merged = too_few & (scores[..., 0].amax(2) > _MERGED)
+        return area, scores.square().flatten(2).topk(3).values.mean(2) * ~merged
 
     def _measure(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         segments = segment(features.pixels, self.scene, self.level)
         # The sigmoid keeps looks positive, so that they sort ahead of the empty ranks.
         looks = ((features.tokens.float() - self.look_centre) @ self.look_axes).sigmoid()
-        parts = _measure_parts(segments, looks.mT.unflatten(2, features.grid), len(self.usual), self.least)
+        parts = _measure_parts(
+            segments, looks.mT.unflatten(2, features.grid), self.usual.shape[1], self.least
+        )
         return segments.cover, _totals(segments, self.palette), parts.sort(dim=1, descending=True).values
 
 
@@ -232,7 +286,7 @@ def _by_patch(cover: Tensor) -> Tensor:
 
 def _fit_gaussian(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Mean and whitening of all but the oddest twentieth, shrunk the more the fewer rows there are."""
-    oddness = ((rows - rows.quantile(0.5, dim=0)) / (_spread(rows) + 1e-3)).square().mean(1)
+    oddness = ((rows - _median(rows)) / (_spread(rows) + 1e-3)).square().mean(1)
     rows = rows[oddness.argsort()[: len(rows) - len(rows) // 20]].double()
     deviation = rows.std(0, correction=0)
     deviation = deviation + deviation.mean() / 100 + 1e-3

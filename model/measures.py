@@ -15,12 +15,17 @@ from normalworld.model.term import Evidence
 SHARES = (torch.arange(20) + 0.5) / 20
 
 
-def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Features) -> dict[str, Tensor]:
-    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
-    members = incidence(features.grid)[CELLS]
+def cell_heat(evidence: Mapping[str, Evidence], grid: tuple[int, int]) -> Tensor:
+    """(cell, picture)"""
+    members = incidence(grid)[CELLS]
     # Both of these compare each patch with what is usual in its place.
     heat = evidence["exemplar" if "exemplar" in evidence else "patch"].heat
-    cells = (members / members.sum(1, keepdim=True)) @ heat.T
+    return (members / members.sum(1, keepdim=True)) @ heat.T
+
+
+def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Features) -> dict[str, Tensor]:
+    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
+    cells = cell_heat(evidence, features.grid)
     exposures = [exposure(batch.pixels) for batch in features.batches()]
     return {
         "score": fusion(energies(evidence)),

@@ -66,11 +66,11 @@ class PaperEnergies(Term):
 
     @classmethod
     def fit(cls, good: Features, groups: Tensor) -> Self:
-        return cls.cross_fit(good, groups)[0]
+        return cls.cross_fit(good, groups, groups)[0]
 
     @classmethod
     def cross_fit(
-        cls, good: Features, groups: Tensor, hypergraph: Tensor | None = None
+        cls, good: Features, groups: Tensor, eras: Tensor, hypergraph: Tensor | None = None
     ) -> tuple[Self, list[Judge]]:
         """`hypergraph` (hyperedge, cell) takes the place of the fixed one, for the paper's control."""
         rows, columns = grid = good.grid

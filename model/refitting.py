@@ -35,6 +35,8 @@ class Material:
     # Pictures that are known or taken to be good: the anchors, those confirmed, and some from the line.
     good: Tensor
     confirmed: Tensor
+    # A number for each picture, by where and when it came from.
+    eras: Tensor
     challenge: Examples
     probes: Features
 
@@ -61,7 +63,7 @@ def refit(parent: Model, material: Material) -> Refitted:
     scored_features, rate = features[scored], card.false_reject_rate
 
     for last in (False, True):
-        crossed = Crossed.fit(map(type, parent.terms), features[good], groups[good])
+        crossed = Crossed.fit(map(type, parent.terms), features[good], groups[good], material.eras[good])
         evidence = crossed(scored_features, groups[scored])
         distinct = len(groups[good].unique())
         fusion = PRESETS[card.preset].fusion.fit(select(energies(evidence), good[scored]), distinct)

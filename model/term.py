@@ -42,8 +42,11 @@ class Term(ABC):
         """Pictures with the same number in `groups` are near copies of each other."""
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor) -> tuple[Self, list[Judge]]:
-        """The term, and a judge for each fold. A group's fold is its number modulo `FOLDS`."""
+    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
+        """The term, and a judge for each fold. A group's fold is its number modulo `FOLDS`.
+
+        Pictures with different numbers in `eras` may have been taken in different light, or of other variants.
+        """
         folds = (cls.fit(good[seen], groups[seen]) for seen in outside_folds(groups))
         return cls.fit(good, groups), [fold.judge for fold in folds]
 

@@ -28,4 +28,5 @@ def root_whitening(moments: Tensor, shrinkage: float) -> Tensor:
     added = shrinkage * moments.diagonal().mean().clamp(min=_LEAST_VARIANCE)
     identity = torch.eye(len(moments), dtype=torch.float64, device=moments.device)
     lower = torch.linalg.cholesky(moments.double() + added * identity)
-    return torch.linalg.solve_triangular(lower.T, identity, upper=True).float()
+    inverse: Tensor = torch.linalg.solve_triangular(lower.T, identity, upper=True)
+    return inverse.float()

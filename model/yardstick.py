@@ -1,19 +1,29 @@
 """What people have vouched for: the approved model, and the pictures confirmed as good since."""
 
+import statistics
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from normalworld.model.crossfit import energies_of
+from normalworld.model.calibration import Scores
+from normalworld.model.crossfit import energies, evidence_of
 from normalworld.model.features import Features
+from normalworld.model.hypergraph import CELLS, HYPEREDGES
+from normalworld.model.measures import cell_heat
 from normalworld.model.model import Model
 from normalworld.model.near_copies import near_copies
-from normalworld.model.term import FOLDS
+from normalworld.model.term import FOLDS, Evidence
 
 # So many pictures of something new may score above the threshold and still bear each other out.
 _LEAST_ALIKE = 3
+
+
+class Reading(NamedTuple):
+    scores: Scores
+    # The same without what has risen all over the pictures, as it does with a change of light.
+    local: Scores
 
 
 @dataclass(frozen=True)
@@ -22,34 +32,51 @@ class Yardstick:
     # The confirmed pictures that count, and which of all that were given they are.
     confirmed: Features | None
     borne_out: Tensor
+    # A few examples leave more unexplained than many do. This is taken off the pictures that they explain.
+    discount: float = 0.0
 
     @classmethod
     def of(cls, approved: Model, confirmed: Features | None) -> Self:
         """A confirmed picture counts only if it passes without itself, so one wrong label teaches nothing."""
         if confirmed is None:
             return cls(approved, None, torch.zeros(0, dtype=torch.bool))
-        card, plain = approved.card, _scores(approved, None, confirmed)
+        card, plain, discount = approved.card, _scores(approved, None, confirmed), 0.0
         counted, groups = torch.ones(len(confirmed), dtype=torch.bool), near_copies(confirmed)
         while (doubted := counted & (plain > card.threshold)).any():
-            by_others = plain.clone()
+            by_others, discount = plain.clone(), 0.0
             for fold in (groups[doubted] % FOLDS).unique():
                 inside = groups % FOLDS == fold
                 others = confirmed[counted & ~inside]
                 by_others[doubted & inside] = _scores(approved, others, confirmed[doubted & inside])
-            passing = by_others <= card.threshold
-            # A few examples leave more unexplained than many do, but alike for each of them.
-            explained = doubted & (plain - by_others > (plain - card.usual_score) / 2)
+            explained = doubted & _explained(approved, plain, by_others)
             if len(groups[explained].unique()) >= _LEAST_ALIKE:
-                passing |= explained & (by_others <= by_others[explained].median() + card.reach / 2)
+                discount = max(float(by_others[explained].median()) - card.usual_score - card.reach / 4, 0)
+            passing = by_others - discount * explained <= card.threshold
             if passing[doubted].all():
                 break
-            counted &= passing
-        return cls(approved, confirmed[counted] if counted.any() else None, counted)
+            counted, discount = counted & passing, 0.0
+        return cls(approved, confirmed[counted] if counted.any() else None, counted, discount)
 
-    def __call__(self, features: Features) -> Tensor:
-        return _scores(self.approved, self.confirmed, features)
+    def __call__(self, features: Features) -> Reading:
+        card, evidence = self.approved.card, _evidence(self.approved, self.confirmed, features)
+        usual = torch.tensor([statistics.median(card.usual[cell.name]) for cell in HYPEREDGES[CELLS]])
+        rises = cell_heat(evidence, features.grid) / usual[:, None].clamp(min=1e-9)
+        even = rises.median(0).values.clamp(min=1)
+        scores = card.fusion(energies(evidence))
+        local = card.fusion({name: energy / even for name, energy in energies(evidence).items()})
+        if self.discount:
+            off = self.discount * _explained(self.approved, _scores(self.approved, None, features), scores)
+            scores, local = scores - off, local - off
+        return Reading(scores.double().numpy(), local.double().numpy())
+
+
+def _explained(model: Model, plain: Tensor, taught: Tensor) -> Tensor:
+    return plain - taught > model.card.reach / 2
+
+
+def _evidence(model: Model, taught: Features | None, features: Features) -> dict[str, Evidence]:
+    return evidence_of([term.taught(taught) for term in model.terms] if taught else model.terms, features)
 
 
 def _scores(model: Model, taught: Features | None, features: Features) -> Tensor:
-    terms = [term.taught(taught) for term in model.terms] if taught else model.terms
-    return model.card.fusion(energies_of(terms, features))
+    return model.card.fusion(energies(_evidence(model, taught, features)))

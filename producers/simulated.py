@@ -26,17 +26,19 @@ _ZOOM = 2  # painted this much larger, then reduced, for smooth edges
 _BELT, _TRAY, _FLOOR = (38, 40, 44), (150, 152, 158), (72, 76, 86)
 _STEEL = (190, 194, 200)
 _COMPARTMENTS: tuple[Area, ...] = ((30, 30, 160, 142), (30, 154, 160, 266), (30, 278, 160, 390))
+_STAIN = (128, 36, 154, 62)
 _PACKED = (parts.RED_CAP, parts.GREEN_BLOCK, parts.YELLOW_WEDGE)
 _LOOSE = (*[parts.WASHER] * 3, *[parts.NUT] * 3, *[parts.LONG_SCREW] * 2, *[parts.SHORT_SCREW] * 2)
 
 
 @dataclass(frozen=True)
 class Drift:
-    """How the camera differs from the day of commissioning."""
+    """How the camera and the trays differ from the day of commissioning."""
 
     light: float = 1.0  # a factor on the brightness
     focus: float = 0.0  # the radius of blur, in pixels
     position: float = 0.0  # how far the tray sits to the right, in pixels
+    stain: float = 0.0  # how dark a spot on every tray is, from 0 to 1, as from a leak
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class PackingLine:
         canvas.rounded_rectangle([edge * _ZOOM for edge in (18, 18, 542, 402)], 16 * _ZOOM, _TRAY)
         for area in (bin_, *(_COMPARTMENTS if self.compartments else ())):
             canvas.rounded_rectangle([edge * _ZOOM for edge in area], 8 * _ZOOM, _FLOOR)
+        canvas.ellipse([edge * _ZOOM for edge in _STAIN], shade(_FLOOR, 1 - drift.stain))
         for part in placed:
             colour = _STEEL if self.one_colour and part.kind in _LOOSE else part.kind.colour
             part.paint(canvas, _ZOOM, shade(colour, rng.uniform(0.95, 1.05)), _FLOOR)
