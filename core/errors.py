@@ -1,5 +1,7 @@
 """Every error that normalworld raises on purpose. The message names the cause and what to do."""
 
+from pathlib import Path
+
 
 class NormalworldError(Exception):
     """The root of all our errors."""
@@ -26,7 +28,11 @@ class StoreError(NormalworldError):
 
 
 class DamageError(StoreError):
-    """A file of the store is damaged, which waiting will not mend."""
+    """A file of the store is damaged or missing, which waiting will not mend."""
+
+    def __init__(self, message: str, path: Path | None = None) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class ConflictError(StoreError):

@@ -5,10 +5,22 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
@@ -25,9 +37,34 @@ _YEAR_MINUTES = 366 * 24 * 60
 Positive = Annotated[int, Field(gt=0)]
 Minutes = Annotated[float, Field(gt=0, le=_YEAR_MINUTES)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-# No shell expands the `~` of a path in the settings file.
-UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+
+
+def _check_path(given: Any) -> Any:
+    if isinstance(given, str) and (not given or re.search(r"[\x00-\x1f]", given)):
+        raise ValueError("give a path, in single quotes if it has backslashes")
+    # No shell expands the `~` of a path in the settings file.
+    return os.path.expanduser(given) if isinstance(given, str | Path) else given  # noqa: PTH111
+
+
+UserPath = Annotated[Path, BeforeValidator(_check_path)]
+
+
+def _check_broker(broker: str) -> str:
+    # Errors and logs name the broker.
+    if "@" in broker:
+        raise ValueError("give HOST:PORT alone, and the login as kafka.sasl_plain_username and its password")
+    return broker
+
+
+def _check_webhook(webhook: SecretStr) -> SecretStr:
+    address = webhook.get_secret_value()
+    plain = re.fullmatch(r"[!-~]+", address)
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+            return webhook
+    raise ValueError("give an address that starts with http:// or https://, with spaces and the like as %XX")
 
 
 def _check_box(box: tuple[float, float, float, float]) -> tuple[float, float, float, float]:
@@ -48,13 +85,38 @@ def _check_device(device: str) -> str:
     return device
 
 
+_LINE_NAME_RULE = f"use 1 to {MAX_LINE_NAME_BYTES} bytes of printable text, with no space at either end"
+
+
+def _is_line_name(line: str) -> bool:
+    return line.isprintable() and line == line.strip() and 0 < len(line.encode()) <= MAX_LINE_NAME_BYTES
+
+
 def check_line_name(line: str) -> str:
-    if not line.isprintable() or line != line.strip() or not 0 < len(line.encode()) <= MAX_LINE_NAME_BYTES:
-        raise SettingsError(
-            f"{line[:100]!r} cannot name a line: use 1 to {MAX_LINE_NAME_BYTES} bytes of printable text, "
-            "with no space at either end"
-        )
+    if not _is_line_name(line):
+        raise SettingsError(f"{line[:100]!r} cannot name a line: {_LINE_NAME_RULE}")
     return line
+
+
+def _check_line_setting(line: str) -> str:
+    if not _is_line_name(line):
+        raise ValueError(f"this cannot name a line: {_LINE_NAME_RULE}")
+    return line
+
+
+LineName = Annotated[str, AfterValidator(_check_line_setting)]
+
+
+def _misplaced(name: str) -> str | None:
+    """Where a setting of this name belongs. In TOML, a line under a section's heading is part of it."""
+    places: dict[str, type[Section]] = {
+        "above the first section": Settings,
+        "under [lines.NAME]": LineSettings,
+    }
+    places |= {f"under [{heading}]": section for heading, section in _SECTIONS.items()}
+    return next(
+        (f"{name!r} belongs {place}" for place, kind in places.items() if name in kind.model_fields), None
+    )
 
 
 def _unknown(name: str, known: Iterable[str]) -> str:
@@ -71,7 +133,7 @@ class Section(BaseModel):
     def _refuse_unknown_names(cls, given: Any) -> Any:
         for name in given if isinstance(given, dict) else ():
             if name not in cls.model_fields:
-                raise ValueError(_unknown(name, cls.model_fields))
+                raise ValueError(_misplaced(name) or _unknown(name, cls.model_fields))
         return given
 
 
@@ -129,18 +191,25 @@ class ConsoleSettings(Section):
     allowed_hosts: tuple[str, ...] = ()
 
 
+_SECTIONS: dict[str, type[Section]] = {
+    "kafka": KafkaSettings,
+    "jobs": JobSettings,
+    "console": ConsoleSettings,
+}
+
+
 class Settings(Section):
     store: UserPath = Path("normalworld-store")
     # `host:port`, or several with commas between. Without it, images pass through a queue in memory.
-    broker: str | None = None
+    broker: Annotated[str, AfterValidator(_check_broker)] | None = None
     kafka: KafkaSettings = KafkaSettings()
-    lines: dict[str, LineSettings] = {}
+    lines: dict[LineName, LineSettings] = {}
     # The line of images that name none, by their `camera` header or else their topic.
-    routes: dict[str, str] = {}
+    routes: dict[str, LineName] = {}
     jobs: JobSettings = JobSettings()
     console: ConsoleSettings = ConsoleSettings()
     # Each event is posted here. Such addresses often hold a secret.
-    webhook: SecretStr | None = None
+    webhook: Annotated[SecretStr, AfterValidator(_check_webhook)] | None = None
     # Where `worker` and `scheduler` serve their metrics and health checks.
     metrics_host: str = "127.0.0.1"
     metrics_port: Port | None = None
@@ -163,6 +232,15 @@ class Settings(Section):
     # How many recent pictures of each line keep their tokens, and the time between two of them.
     token_sample: Annotated[int, Field(ge=0)] = 2000
     sample_seconds: Annotated[float, Field(ge=0, le=86_400)] = 10.0
+
+    @field_validator("lines", "routes", mode="before")
+    @classmethod
+    def _refuse_misplaced_settings(cls, given: Any) -> Any:
+        """These sections take any name, so a setting that slipped under their heading would be ignored."""
+        for name, value in given.items() if isinstance(given, dict) else ():
+            if not isinstance(value, dict | LineSettings) and (place := _misplaced(name)):
+                raise ValueError(place)
+        return given
 
     def of_line(self, line: str | None) -> LineSettings:
         return self.lines.get(line or "") or LineSettings()
@@ -200,9 +278,8 @@ def describe(error: ValidationError) -> str:
 
 def _refuse_unknown_variables() -> None:
     """pydantic-settings passes over a variable that names no setting."""
-    sections = {"kafka": KafkaSettings, "jobs": JobSettings, "console": ConsoleSettings}
     names = [*Settings.model_fields]
-    names += [f"{prefix}__{name}" for prefix, section in sections.items() for name in section.model_fields]
+    names += [f"{prefix}__{name}" for prefix, section in _SECTIONS.items() for name in section.model_fields]
     known = [_PREFIX + name.upper() for name in names]
     for variable in os.environ:
         name = variable.upper()

@@ -53,8 +53,7 @@ def _png(data: bytes) -> Ending:
 
 def _sized(data: bytes, size: int) -> Ending:
     """For formats with no closing mark. A writer may set the size first, which fills the file with zeros."""
-    written = len(data.rstrip(b"\0"))
-    return Ending(len(data) >= size, len(data) - min(written, size))
+    return Ending(len(data) >= size, len(data) - len(data.rstrip(b"\0")))
 
 
 def _bmp(data: bytes) -> Ending:

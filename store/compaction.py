@@ -5,19 +5,20 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from normalworld.errors import StoreError
 from normalworld.store import parquet
-from normalworld.store.disk import Disk, publish, store_errors, sync
-from normalworld.store.spans import FAN_IN, WIDTHS, Span, list_spans, live_spans
+from normalworld.store.damage import mends
+from normalworld.store.disk import Disk, identity, publish, store_errors, sync
+from normalworld.store.salvage import is_stand_in, mending, stand_in_note
+from normalworld.store.spans import FAN_IN, WIDTHS, Span, list_spans, live_spans, mark_reached
 
 # Files that would hold more rows together stay apart, which bounds how long a merge takes.
 MAX_FILE_ROWS = 4_000_000
-# A merge holds about this many rows in memory, and a replay reads this many to fetch one.
-GROUP_ROWS = 65_536
 PAUSE_SECONDS = 1.0
 PAUSE_AFTER_FAILURE_SECONDS = 30.0
 
@@ -35,7 +36,9 @@ class Compactor:
     def __init__(self, disk: Disk, folder: Path) -> None:
         self._disk = disk
         self._folder = folder
-        self._too_large: set[Span] = set()
+        # Merges that would be too large, or would take in a file whose rows may yet be restored.
+        self._barred: set[Span] = set()
+        self._mends: list[str] = []
         self._lock = threading.Lock()
         self._due = False
         self._thread: threading.Thread | None = None
@@ -60,14 +63,18 @@ class Compactor:
         """Do all that is due. A merge that fails does not hold up the others; its error is returned."""
         failures = []
         with store_errors():
-            self._delete_superseded()
+            self._disk.tick()
+            mending(self._disk, self._delete_superseded)
+            mark_reached(self._folder)
+            if (found := mends(self._disk, self._folder)) != self._mends:
+                self._barred, self._mends = set(), found
             self._disk.sweep_drafts()
             tried: set[Span] = set()
             while due := {span: parts for span, parts in self._merges() if span not in tried}:
                 tried.update(due)
                 for span, parts in due.items():
                     try:
-                        self._merge(span, parts)
+                        mending(self._disk, partial(self._merge, span, parts))
                     except StoreError as error:
                         failures.append(error)
         return failures
@@ -91,11 +98,11 @@ class Compactor:
 
     def _merges(self) -> Iterator[tuple[Span, list[Span]]]:
         families = defaultdict(list)
-        for span in live_spans(self._folder):
+        for span in mending(self._disk, lambda: live_spans(self._folder)):
             if span.width < WIDTHS[-1]:
                 families[Span.around(span.first, span.width * FAN_IN)].append(span)
         for span, parts in families.items():
-            if len(parts) == FAN_IN and span not in self._too_large:
+            if len(parts) == FAN_IN and span not in self._barred:
                 yield span, parts
 
     @store_errors()
@@ -108,28 +115,39 @@ class Compactor:
         paths = [self._folder / part.name for part in parts]
         # Either error means that another process has merged these.
         with suppress(FileNotFoundError, FileExistsError):
-            schemas, count = [], 0
+            identities = list(map(identity, paths))
+            schemas, count, whole = [], 0, True
             for path in paths:
                 with parquet.reading(path) as file:
                     schemas.append(file.schema_arrow)
                     count += file.metadata.num_rows
-            if count > MAX_FILE_ROWS:
-                self._too_large.add(span)
+                    whole &= stand_in_note(file) is None
+            if count > MAX_FILE_ROWS or not whole:
+                self._barred.add(span)
                 return
             with disk.draft(label) as draft:
-                _concatenate(paths, pa.unify_schemas(schemas), draft)
-                sync(draft)
-                publish(draft, self._folder / span.name)
+                # Columns that only some files have are kept, whichever release wrote them.
+                tables = (table for path in paths for table in parquet.row_groups(path))
+                parquet.write(draft, pa.unify_schemas(schemas), tables, {})
+                if list(map(identity, paths)) == identities:
+                    publish(draft, self._folder / span.name)
 
     def _delete_superseded(self) -> None:
         disk = self._disk
-        doomed = []
-        covered_until = -1
+        covered: dict[Span, list[Span]] = {}
+        cover = None
         for span in list_spans(self._folder):
-            if span.last <= covered_until:
-                doomed.append(span)
+            if cover and cover.holds(span):
+                covered.setdefault(cover, []).append(span)
             elif span.width > 1 and disk.past_grace(self._folder / span.name):
-                covered_until = span.last
+                cover = span
+        doomed = []
+        for cover, spans in covered.items():
+            with suppress(FileNotFoundError):
+                # This is the last moment at which damage to the wider file costs nothing.
+                if not is_stand_in(self._folder / cover.name):
+                    parquet.check(self._folder / cover.name)
+                    doomed += spans
         if not doomed:
             return
         sync(self._folder)
@@ -140,18 +158,3 @@ class Compactor:
                 draft.unlink(missing_ok=True)
         for span in doomed:
             (self._folder / span.name).unlink(missing_ok=True)
-
-
-def _concatenate(paths: Sequence[Path], schema: pa.Schema, target: Path) -> None:
-    """Copy the rows in order. Columns that only some files have are kept, whichever release wrote them."""
-    empty = schema.empty_table()
-    with target.open("xb") as sink, parquet.writer(sink, schema, compression="zstd") as file:
-        waiting = empty
-        for path in paths:
-            for table in parquet.row_groups(path):
-                waiting = pa.concat_tables([waiting, table], promote_options="default")
-                while len(waiting) >= GROUP_ROWS:
-                    file.write_table(waiting.slice(0, GROUP_ROWS))
-                    waiting = waiting.slice(GROUP_ROWS)
-        if len(waiting):
-            file.write_table(waiting)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,6 +17,8 @@ FORMAT = 1
 GRACE_SECONDS = 60.0
 # A draft that has not changed for this long belongs to a process that died.
 ABANDONED_SECONDS = 3600.0
+
+REMEDY = "run `normalworld verify --repair`, with `--from BACKUP` if there is one"
 
 _PLAIN_BYTES = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-")
 _LINE_PREFIX = "line-"
@@ -31,7 +33,9 @@ class Disk:
         self.inspections = root / "inspections"
         self.samples = root / "samples"
         self.models = root / "models"
+        self.damaged = root / "damaged"
         self.drafts = root / "tmp"
+        self.logs = [self.inspections, *(root / name for name in JOURNALS)]
         self._format = root / "format.json"
         self._prepared = False
 
@@ -66,7 +70,7 @@ class Disk:
         if not exists:
             with suppress(FileExistsError):
                 self.write(self._format, json.dumps({"format": FORMAT}).encode())
-        for log in (self.inspections, *(self.root / name for name in JOURNALS)):
+        for log in self.logs:
             make_folder(log)
         self._prepared = True
         self.sweep_drafts()
@@ -89,6 +93,29 @@ class Disk:
             write_synced(draft, data)
             publish(draft, target)
 
+    def copy_in(self, source: Path, target: Path, check: Callable[[Path], object] = Path.stat) -> None:
+        """Make a copy of `source`, with its times, take the name `target`, unless `check` raises on it."""
+        make_folder(target.parent)
+        with self.draft("copy") as draft:
+            shutil.copyfile(source, draft)
+            check(draft)
+            shutil.copystat(source, draft)
+            sync(draft)
+            draft.replace(target)
+        sync(target.parent)
+
+    def copy_folder_in(self, source: Path, target: Path) -> int:
+        """Make a copy of a folder of files appear as `target`. Returns how many they are."""
+        make_folder(target.parent)
+        with self.draft("copy") as draft:
+            shutil.copytree(source, draft)
+            paths = list(draft.iterdir())
+            for path in (*paths, draft):
+                sync(path)
+            draft.rename(target)
+        sync(target.parent)
+        return len(paths)
+
     def age(self, path: Path) -> float:
         """Seconds between the last change of `path` and the store's latest write, or 0 if it is gone.
 
@@ -103,8 +130,7 @@ class Disk:
     def tick(self) -> None:
         """Count this moment as a write, so that files come of age in a store that is idle."""
         if exists(self.drafts):
-            with self.draft("tick") as draft:
-                draft.touch()
+            os.utime(self.drafts)
 
     def past_grace(self, path: Path) -> bool:
         return self.age(path) >= self.grace_seconds
@@ -169,6 +195,15 @@ def exists(path: str | Path) -> bool:
     return True
 
 
+def identity(path: Path) -> tuple[int, int, int] | None:
+    """What tells a file from another that has taken its name, or `None` if there is none."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def line_folder(parent: Path, line: str) -> Path:
     """A folder of its own for any line name, even where file names ignore case or normalise Unicode."""
     encoded = line.encode(errors="surrogatepass")
@@ -181,7 +216,7 @@ def lines_in(parent: Path) -> list[str]:
 
 
 def damaged(path: Path, cause: object) -> DamageError:
-    return DamageError(f"{path} is damaged ({cause}): restore it from a backup")
+    return DamageError(f"{path} is damaged ({cause}): {REMEDY}", path)
 
 
 @contextmanager

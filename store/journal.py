@@ -21,7 +21,9 @@ class Journal(Generic[Kind]):
 
     def add(self, records: Iterable[Kind]) -> list[Kind]:
         """Make the records durable. Returns those whose keys were new."""
-        by_key = {record.key: record for record in records}
+        by_key: dict[str, Kind] = {}
+        for record in records:
+            by_key.setdefault(record.key, record)
         held = self.log.append(by_key)
         return [record for key, record in by_key.items() if key not in held]
 

@@ -9,10 +9,14 @@ from typing import Generic
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from normalworld.errors import StoreError
 from normalworld.store import parquet
 from normalworld.store.compaction import Compactor, commit_label
+from normalworld.store.damage import mends
 from normalworld.store.disk import Disk, exists, store_errors, sync, write_synced
 from normalworld.store.index import KeyIndex, Row
+from normalworld.store.keys import KEY_LENGTH
+from normalworld.store.salvage import mending
 from normalworld.store.spans import ATTEMPTS, Span, live_spans
 
 
@@ -30,13 +34,13 @@ class Log(Generic[Row]):
         self._folder = folder
         self._encode = encode
         self._decode = decode
-        self._index = KeyIndex(folder, decode)
+        self._index = KeyIndex(disk, folder, decode)
         self.compactor = Compactor(disk, folder)
 
     @store_errors()
     def stored(self, keys: Collection[str]) -> dict[str, Row]:
         """The rows already stored under any of `keys`. Never waits for `append`."""
-        found, _ = self._index.find(keys)
+        found, _ = self._find(keys)
         if found:
             # Their writer may have died between linking its file and syncing the folder.
             sync(self._folder)
@@ -48,9 +52,13 @@ class Log(Generic[Row]):
         held: dict[str, Row] = {}
         if not rows:
             return held
+        for key in rows:
+            # The index could never read a file with such a key.
+            if not (len(key) == KEY_LENGTH and key.isascii()):
+                raise StoreError(f"{key[:100]!r} is not a key: expected {KEY_LENGTH} hexadecimal digits")
         self._disk.prepare()
         while True:
-            found, next_commit = self._index.find(rows)
+            found, next_commit = self._find(rows)
             held |= found
             rows = {key: row for key, row in rows.items() if key not in found}
             if not rows or self._commit(rows, next_commit):
@@ -64,8 +72,16 @@ class Log(Generic[Row]):
         """All rows with these values, in the log's order. For logs that fit in memory."""
         for _ in range(ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # The file was merged into another.
-                return self._read(equal)
-        return self._read(equal)
+                return mending(self._disk, lambda: self._read(equal))
+        return mending(self._disk, lambda: self._read(equal))
+
+    @store_errors()
+    def state(self) -> object:
+        """Something that compares as equal for as long as `read` gives the same rows."""
+        return mending(self._disk, lambda: (mends(self._disk, self._folder), live_spans(self._folder)))
+
+    def _find(self, keys: Collection[str]) -> tuple[dict[str, Row], int]:
+        return mending(self._disk, lambda: self._index.find(keys))
 
     def _read(self, equal: Mapping[str, str]) -> dict[str, Row]:
         rows: dict[str, Row] = {}
@@ -85,7 +101,7 @@ class Log(Generic[Row]):
         with self._disk.draft(commit_label(self._folder, earliest)) as draft:
             write_synced(draft, self._encode(fresh))
             while True:
-                found, number = self._index.find(fresh)
+                found, number = self._find(fresh)
                 if found:
                     return False
                 try:

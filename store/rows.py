@@ -19,10 +19,7 @@ def encode(decisions: Mapping[str, Decision]) -> bytes:
         {**vars(decision), **decision.energies, "key": key, "regions": list(map(vars, decision.regions))}
         for key, decision in decisions.items()
     ]
-    try:
-        return parquet.encode(rows, columns.inspection())
-    except UnicodeEncodeError as error:
-        raise StoreError(f"{error.object!r} cannot be stored: it is not valid Unicode") from error
+    return parquet.encode(rows, columns.inspection())
 
 
 def decode(table: pa.Table) -> dict[str, Decision]:

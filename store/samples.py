@@ -2,8 +2,10 @@
 
 A line's folder for one kind holds `<number>-<key>.parquet`, numbered in order of arrival, so expiry needs no
 clock. An empty file `<name>.expired` hides that name and all before it; they go a grace period later.
+An empty file `<name>.lost` takes the place of one that was damaged or missing.
 """
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +15,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal, get_args
 
-from normalworld.errors import StoreError
+from normalworld.errors import DamageError, StoreError
 from normalworld.messages import Verdict
-from normalworld.store import columns
-from normalworld.store.disk import Disk, line_folder, lines_in, list_names, make_folder, store_errors
+from normalworld.store import columns, damage
+from normalworld.store.disk import Disk, exists, line_folder, lines_in, list_names, make_folder, store_errors
 
 # "sample" is drawn without regard to the verdict; "flagged" is for rejects and near misses; "labelled" is
 # for those that an operator has marked.
 Kind = Literal["sample", "flagged", "labelled"]
 
-_NAME = re.compile(r"(?P<number>\d{12})-(?P<key>[0-9a-f]{32})\.parquet(?P<marker>\.expired)?")
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(
+    r"(?P<number>\d{12})-(?P<key>[0-9a-f]{32})\.parquet((?P<marker>\.expired)|(?P<lost>\.lost))?"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,24 +78,39 @@ class Samples:
     @store_errors()
     def find(self, line: str, key: str) -> Sample | None:
         name = self._files_of(line).get(key)
-        return _read(name) if name else None
+        return self._read(name) if name else None
 
     @store_errors()
     def keys(self, line: str, kind: Kind) -> list[str]:
         """Oldest first."""
-        return list(_current(_listing(self._folder(line, kind))))
+        folder = self._folder(line, kind)
+        listing = _listing(folder)
+        for path in missing_samples(folder) if _gaps(listing) else ():
+            log.error("%s", give_up(self._disk, path, "is missing"))
+        return list(_current(listing))
 
     def read(self, line: str, kind: Kind, keys: Iterable[str]) -> Iterator[Sample]:
         """The samples of these keys, in that order and one at a time, but for those that have expired."""
         folder = self._folder(line, kind)
         with store_errors():
             names = _current(_listing(folder))
-            yield from filter(None, (_read(folder / names[key]) for key in keys if key in names))
+            yield from filter(None, (self._read(folder / names[key]) for key in keys if key in names))
 
     @store_errors()
     def files(self) -> list[Path]:
         """One file for each key that has not expired."""
         return [path for line in lines_in(self._disk.samples) for path in self._files_of(line).values()]
+
+    def _read(self, path: Path) -> Sample | None:
+        """The sample, or `None` if it has expired since it was listed, or is damaged."""
+        with suppress(FileNotFoundError):
+            with suppress(DamageError):  # Only what fails twice is damage.
+                return _decode(path)
+            try:
+                return _decode(path)
+            except DamageError:
+                log.error("%s", give_up(self._disk, path, "is damaged"))
+        return None
 
     def _folder(self, line: str, kind: Kind) -> Path:
         return line_folder(self._disk.samples, line) / kind
@@ -140,16 +161,50 @@ def _current(listing: Sequence[re.Match[str]]) -> dict[str, str]:
     for entry in listing:
         if entry["marker"]:
             names.clear()
-        else:
+        elif not entry["lost"]:
             names.setdefault(entry["key"], entry.string)
     return names
 
 
-def _read(path: Path) -> Sample | None:
-    """The sample, or `None` if it has expired since it was listed."""
+def _gaps(listing: Sequence[re.Match[str]]) -> set[int]:
+    """The numbers after the last marker that no file has."""
+    numbers = {int(entry["number"]) for entry in listing}
+    start = max((int(entry["number"]) + 1 for entry in listing if entry["marker"]), default=0)
+    return set(range(start, max(numbers, default=0))) - numbers
+
+
+def _decode(path: Path) -> Sample:
     from normalworld.store import parquet
 
-    with suppress(FileNotFoundError), parquet.reading(path) as file:
-        (row,) = file.read(list(columns.SAMPLE), use_threads=False).to_pylist(maps_as_pydicts="strict")
-        return Sample(**row)
-    return None
+    (table,) = parquet.row_groups(path, list(columns.SAMPLE))
+    return Sample(**table.to_pylist(maps_as_pydicts="strict")[0])
+
+
+def sample_folders(disk: Disk) -> list[Path]:
+    folders = (
+        line_folder(disk.samples, line) / kind for line in lines_in(disk.samples) for kind in get_args(Kind)
+    )
+    return list(filter(exists, folders))
+
+
+def standing_names(folder: Path) -> list[str]:
+    """The last marker, and all that follows it."""
+    listing = _listing(folder)
+    start = max((place for place, entry in enumerate(listing) if entry["marker"]), default=0)
+    return [entry.string for entry in listing[start:]]
+
+
+def missing_samples(folder: Path) -> list[Path]:
+    """A name for each, with zeros for its key. One listing alone can miss a file that appears meanwhile."""
+    numbers = _gaps(_listing(folder)) & _gaps(_listing(folder))
+    return [folder / f"{number:012}-{0:032}.parquet" for number in sorted(numbers)]
+
+
+def give_up(disk: Disk, path: Path, trouble: str) -> str:
+    """Set a sample aside, with one alert for its folder. Returns what was said."""
+    message = f"{path} {trouble}: one sample is lost, and its verdict is not affected"
+    damage.set_aside(disk, path, message)
+    damage.alert(disk, path.parent, message)
+    path.with_name(f"{path.name}.lost").touch()
+    path.unlink(missing_ok=True)
+    return message

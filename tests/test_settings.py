@@ -1,9 +1,17 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from normalworld.errors import SettingsError
-from normalworld.settings import KafkaSettings, Settings, load_settings
+from normalworld.settings import (
+    ConsoleSettings,
+    JobSettings,
+    KafkaSettings,
+    LineSettings,
+    Settings,
+    load_settings,
+)
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -53,6 +61,19 @@ def test_a_tilde_is_the_home_folder():
         ("batchsize = 2", "there is no setting 'batchsize'; the nearest is 'batch_size'"),
         ("[kafka]\npartition = 2", "kafka: there is no setting 'partition'; the nearest is 'partitions'"),
         ("[lines.a]\ndeadline = 2", "lines.a: there is no setting 'deadline'; the nearest is 'deadline_ms'"),
+        ("[jobs]\nrefit = 2", "jobs: there is no setting 'refit'; the nearest is 'refit_minutes'"),
+        ("[console]\nprot = 2", "console: there is no setting 'prot'; the nearest is 'port'"),
+        ("[kafak]\npartitions = 2", "there is no setting 'kafak'; the nearest is 'kafka'"),
+        ("partitions = 2", "'partitions' belongs under [kafka]"),
+        ("[kafka]\nstore = 'x'", "kafka: 'store' belongs above the first section"),
+        ("[routes]\ncamera = 'caps'\nstore = 'x'", "routes: 'store' belongs above the first section"),
+        ("[lines]\ndeadline_ms = 2", "lines: 'deadline_ms' belongs under [lines.NAME]"),
+        ("[lines.'caps ']\npromote = false", "cannot name a line"),
+        ("[routes]\ncamera = ''", "routes.camera: this cannot name a line"),
+        ('store = "D:\\new\\trays"', "store: give a path, in single quotes if it has backslashes"),
+        ('store = ""', "store: give a path"),
+        ("webhook = 'plant.example/hook'", "webhook: give an address that starts with http://"),
+        ("[jobs]\nrefit_minutes = nan", "jobs.refit_minutes: Input should be"),
         ("batch_size = 0", "batch_size: Input should be greater than 0"),
         ('device = "gpu"', "device: give auto, cpu, cuda or cuda:N"),
         ("store = my folder", "normalworld.toml cannot be read as TOML"),
@@ -102,6 +123,11 @@ def test_a_password_is_taken_as_typed_and_not_shown(monkeypatch, password):
     [
         f'[kafka]\nsasl_password = "{PASSWORD}"',
         f'sasl_plain_password = "{PASSWORD}"',
+        f'broker = "ann:{PASSWORD}@kafka:9092"',
+        f'webhook = "ftp://plant.example/{PASSWORD}"',
+        f'webhook = "https://ann:{PASSWORD}/hook"',
+        f'[routes]\nwebhook = "https://plant.example/{PASSWORD}"',
+        f'[console]\ntoken = ["{PASSWORD}"]',
         f'[kafka]\nsasl_plain_password = ["{PASSWORD}"]',
         f"[kafka]\nsasl_plain_password = {PASSWORD}",
         f'[kafka]\nsasl_plain_password = "{PASSWORD}"\npartitions = 0',
@@ -124,7 +150,19 @@ def test_an_error_in_python_shows_no_password():
     assert PASSWORD not in str(refused.value)
 
 
-def test_every_setting_is_documented():
+@pytest.mark.parametrize(
+    ("heading", "section"),
+    [
+        ("General", Settings),
+        ("`[lines.NAME]`", LineSettings),
+        ("`[kafka]`", KafkaSettings),
+        ("`[jobs]`", JobSettings),
+        ("`[console]`", ConsoleSettings),
+    ],
+)
+def test_the_manual_has_every_setting_of_each_section_and_no_other(heading, section):
     page = (Path(__file__).parents[1] / "docs/settings.md").read_text()
-    names = {*Settings.model_fields, *KafkaSettings.model_fields} - {"kafka", "lines"}
-    assert [name for name in names if f"`{name}`" not in page] == []
+    part = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    documented = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]*", part, re.MULTILINE)))
+    sections = re.findall(r"^## `\[(\w+)", page, re.MULTILINE)
+    assert sorted(documented) == sorted(section.model_fields.keys() - sections)

@@ -1,6 +1,5 @@
 import errno
 import os
-import re
 import shutil
 import signal
 import tempfile
@@ -8,7 +7,6 @@ import threading
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-import duckdb
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,6 +17,7 @@ from test_store_support import (
     compact_until_killed,
     decision,
     log_files,
+    no_background_compaction,  # noqa: F401
     replayed,
     rows,
     spawn,
@@ -29,7 +28,7 @@ from test_store_support import (
 from normalworld import messages
 from normalworld.errors import StoreError
 from normalworld.messages import Decision
-from normalworld.store import columns, compaction, index, log, spans
+from normalworld.store import columns, compaction, index, log, parquet, spans
 from normalworld.store.store import Store
 
 
@@ -37,11 +36,6 @@ from normalworld.store.store import Store
 def store(tmp_path):
     with Store(tmp_path) as opened:
         yield opened
-
-
-@pytest.fixture
-def no_background_compaction(monkeypatch):
-    monkeypatch.setattr(compaction.Compactor, "wake", lambda _: None)
 
 
 def test_every_field_of_a_decision_has_a_column():
@@ -86,7 +80,7 @@ def test_keys_with_one_fingerprint_are_told_apart(store, monkeypatch):
 def test_the_index_keeps_the_window_and_forgets_what_lies_before_it(store, monkeypatch):
     monkeypatch.setattr(index, "WINDOW_ROWS", 10)
     monkeypatch.setattr(index, "NEW_KEYS", 3)
-    monkeypatch.setattr(compaction, "GROUP_ROWS", 4)
+    monkeypatch.setattr(parquet, "GROUP_ROWS", 4)
     commit_each(store, range(40))
     for reader in store, Store(store.root):
         found = reader.inspections.stored([decision(number).key for number in range(40)])
@@ -213,7 +207,7 @@ def test_random_appends_replays_and_crashes_leave_the_first_decision_on_each_ima
 
     monkeypatch.setattr(os, "fsync", fail_when_due)
     monkeypatch.setattr(index, "NEW_KEYS", 20)
-    monkeypatch.setattr(compaction, "GROUP_ROWS", 7)
+    monkeypatch.setattr(parquet, "GROUP_ROWS", 7)
 
     @settings(derandomize=True, database=None, deadline=None, max_examples=15)
     @given(st.lists(STEPS, min_size=4, max_size=8))
@@ -285,46 +279,12 @@ def test_files_with_and_without_an_energy_are_read_and_merged_together(store, mo
     assert store.inspections.append([old, new]) == [replayed(old), replayed(new)]
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda _: b"", lambda data: data[:500], lambda data: data[:4] + b"\xff" * 50 + data[54:]],
-    ids=["empty", "truncated", "overwritten"],
-)
-def test_a_damaged_file_is_named_and_can_be_written_off(store, damage, caplog):
-    commit_each(store, range(3))
-    path = store.root / "inspections" / "000000000001-000000000001.parquet"
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(StoreError, match=re.escape(f"{path} is damaged")):
-        store.query("FROM inspections")
-    with pytest.raises(StoreError, match=re.escape(f"{path} is damaged")):
-        Store(store.root).inspections.append([decision(3)])
-    commit_each(store, range(3, 32))
-    assert f"{path} is damaged" in caplog.text
-    assert (16, 31) in log_files(store.root)
-
-    with duckdb.connect() as plain:
-        plain.execute(f"COPY (SELECT NULL::VARCHAR AS key LIMIT 0) TO '{path}'")
-    commit_each(Store(store.root), [32])
-    assert (0, 15) in log_files(store.root)
-    assert stored_numbers(store) == [0, *range(2, 33)]
-
-
 @pytest.mark.usefixtures("no_background_compaction")
 def test_files_that_a_listing_misses_are_found_by_name(store, monkeypatch):
     commit_each(store, range(19))
     compact(store.root, grace_seconds=600)
     monkeypatch.setattr(spans, "list_spans", lambda _: [spans.Span(n, n) for n in (0, 1, 5, 18)])
     assert stored_numbers(store) == list(range(19))
-
-
-def test_a_missing_file_is_named(store):
-    commit_each(store, range(3))
-    name = "000000000001-000000000001.parquet"
-    (store.root / "inspections" / name).unlink()
-    with pytest.raises(StoreError, match=name):
-        store.query("FROM inspections")
-    with pytest.raises(StoreError, match=name):
-        Store(store.root).inspections.append([decision(3)])
 
 
 def test_a_log_that_is_removed_under_a_writer_is_an_error(store):

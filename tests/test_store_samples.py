@@ -2,7 +2,7 @@ import re
 from datetime import timedelta
 
 import pytest
-from test_store_support import START, rows, sample
+from test_store_support import MODEL, START, alerts, decision, rows, sample, set_aside
 
 from normalworld.errors import StoreError
 from normalworld.store.store import Store
@@ -56,15 +56,45 @@ def test_a_slow_reader_skips_what_expires_meanwhile(tmp_path):
     assert list(reader) == [sample(2)]
 
 
-def test_a_damaged_sample_is_named_and_spoils_no_other_view(tmp_path):
-    store = Store(tmp_path)
-    store.samples.add([sample(1)], keep=1)
-    (path,) = store.samples.files()
-    path.write_bytes(b"rubbish")
-    for read in lambda: store.samples.find("caps", sample(1).key), lambda: store.query("FROM tokens"):
+def test_a_damaged_sample_is_set_aside_with_an_alert_and_the_others_are_read(tmp_path):
+    with Store(tmp_path) as store:
+        store.samples.add([sample(1), sample(2)], keep=5)
+        path, _ = store.samples.files()
+        path.write_bytes(b"rubbish")
         with pytest.raises(StoreError, match=re.escape(f"{path} is damaged")):
-            read()
-    assert rows(store, "SELECT count(*) FROM inspections") == [(0,)]
+            store.query("FROM tokens")
+        assert list(store.samples.read("caps", "sample", store.samples.keys("caps", "sample"))) == [sample(2)]
+        assert rows(store, "SELECT image_id FROM tokens") == [("2",)]
+        (message,) = alerts(store)
+        assert str(path) in message
+        assert b"rubbish" in set_aside(tmp_path)
+
+
+def test_a_missing_sample_is_named_once_and_an_expired_one_is_not_missed(tmp_path):
+    with Store(tmp_path, grace_seconds=0) as store:
+        for number in range(8):
+            store.samples.add([sample(number)], keep=3)
+        assert len(store.samples.keys("caps", "sample")) == 3
+        assert alerts(store) == []
+        store.samples.files()[0].unlink()
+        for _ in range(2):
+            assert store.samples.keys("caps", "sample") == [sample(6).key, sample(7).key]
+        (message,) = alerts(store)
+        assert re.search(r"/000000000005-0+\.parquet is missing", message)
+        assert len(list((tmp_path / "damaged").rglob("*.txt"))) == 1
+
+
+@pytest.mark.parametrize("line", ["../../x", "/etc", "..", "a/b\\c", "CON", "*", "%2E%2E", "A", "ж'"])
+def test_no_name_id_or_tag_reaches_a_path(tmp_path, line):
+    with Store(tmp_path / "a" / "store") as store:
+        sent = sample(1, line=line, image_id=line, tags={line: line})
+        store.samples.add([sent], keep=1)
+        store.models.activate(line, store.models.add(line, MODEL), by=line, reason=line)
+        store.inspections.append([decision(1, line=line, image_id=line, tags={line: line})])
+        store.logs.alerts.open(line, line, line)
+        assert (store.samples.find(line, sent.key), store.models.lines()) == (sent, [line])
+    for path in set(tmp_path.rglob("*")) - {store.root.parent}:
+        assert re.fullmatch(r"a/store(/[a-z0-9][a-z0-9A-F%._-]*)*", str(path.relative_to(tmp_path)))
 
 
 def test_a_key_cannot_be_a_path(tmp_path):

@@ -8,8 +8,11 @@ import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pytest
+
 from normalworld import messages
 from normalworld.messages import Decision, Region, content_hash
+from normalworld.records import Label
 from normalworld.store.compaction import Compactor
 from normalworld.store.disk import Disk
 from normalworld.store.samples import Sample
@@ -62,8 +65,28 @@ def sample(number, **changes):
     return Sample(**fields | changes)
 
 
+def label(number, mark="good"):
+    words = {"image_key": "", "image_id": str(number), "recorded_by": "", "reason": ""}
+    return Label(key=f"{number:032x}", line="caps", label=mark, kept=False, **words)
+
+
 def rows(store, sql):
     return [tuple(row.values()) for row in store.query(sql).to_pylist()]
+
+
+@pytest.fixture
+def no_background_compaction(monkeypatch):
+    monkeypatch.setattr(Compactor, "wake", lambda _: None)
+
+
+def alerts(store):
+    """The messages of the open alerts, as a new reader finds them."""
+    with Store(store.root) as fresh:
+        return [alert.opened.message for alert in fresh.logs.alerts.current().values()]
+
+
+def set_aside(root):
+    return [path.read_bytes() for path in (root / "damaged").rglob("*") if path.is_file()]
 
 
 def stored_numbers(store):
@@ -84,7 +107,7 @@ def compact(root, grace_seconds=0):
 
 def log_files(root):
     """The first and last commit of each file."""
-    return sorted(tuple(map(int, path.stem.split("-"))) for path in (root / "inspections").iterdir())
+    return sorted(tuple(map(int, path.stem.split("-"))) for path in (root / "inspections").glob("*.parquet"))
 
 
 def spawn(task, *arguments):
@@ -108,19 +131,36 @@ def write_overlapping(root, seed):
             store.samples.add([sample(number), sample(100 * int(seed) + number)], keep=8)
 
 
-def compact_until_killed(root, event, count):
-    """Die at the `count`th audit event of this name, just before the operation."""
+def kill_at(events, count):
+    """Die at the `count`th audit event with one of these names, just before the operation."""
     remaining = int(count)
 
     def watch(name, _):
         nonlocal remaining
-        remaining -= name == event
+        remaining -= name in events
         if not remaining:
             remaining = -1
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)
+
+
+def compact_until_killed(root, event, count):
+    kill_at([event], count)
     compact(Path(root))
+
+
+def churn_until_killed(root, count):
+    """Add, merge and expire, and print each number once its row, label and sample are stored."""
+    kill_at(["os.link", "os.remove", "os.rename", "os.utime"], count)
+    with Store(Path(root), grace_seconds=0) as store:
+        for number in range(len(store.logs.labels.read()), 10**4):
+            store.inspections.append([decision(number)])
+            store.samples.add([sample(number)], keep=4)
+            store.logs.labels.add([label(number)])
+            print(number, flush=True)
+            for log in store.logs.all() if number % 8 == 0 else ():
+                log.compactor.compact()
 
 
 if __name__ == "__main__":
