@@ -13,24 +13,28 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
 import httpx
+import numpy as np
 from playwright.sync_api import sync_playwright
 from queries import build
 from reporting import Targets, table
 
 from normalworld.api.demo import commission_simulated
 from normalworld.api.inspector import Inspector
+from normalworld.api.system import System
+from normalworld.console.server import listen, serving_beside
 from normalworld.messages import Decision, Image
 from normalworld.producers.simulated import PackingLine
 from normalworld.progress import silent
 from normalworld.recipe import Recipe
-from normalworld.settings import Settings
+from normalworld.settings import ConsoleSettings, Settings
 from normalworld.store.store import Store
 
 PAGES = (
@@ -40,7 +44,7 @@ PAGES = (
     "/line?line=line-0&span=week",
     "/line?line=line-19",
     "/review?line=trays",
-    "/drift?line=line-0",
+    "/drift?line=line-0&span=day",
     "/drift?line=line-0&span=month",
     "/models?line=line-0",
     "/sql",
@@ -49,18 +53,22 @@ REPEATS = 5
 PICTURES = 100
 
 
+def fit_trays(inspector: Inspector) -> None:
+    commission_simulated(inspector, "trays", PackingLine(), 50, Recipe(preset="fast"), silent)
+
+
 def add_trays(root: Path) -> None:
     with Inspector(Settings(store=root)) as inspector:
-        commission_simulated(inspector, "trays", PackingLine(), 50, Recipe(preset="fast"), silent)
+        fit_trays(inspector)
         for _ in inspector.decide(islice(PackingLine(1).images("trays"), 100)):
             pass
 
 
 @contextmanager
-def started(command: str, root: Path) -> Iterator[str]:
-    """Yields the address of a command's console."""
+def console_over(root: Path) -> Iterator[str]:
+    """Yields the address of `normalworld console`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NORMALWORLD_")}
-    arguments = [sys.executable, "-m", "normalworld.cli", command, "--port", "0", "--store", str(root)]
+    arguments = [sys.executable, "-m", "normalworld.cli", "console", "--port", "0", "--store", str(root)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment, cwd=root) as process:
         try:
             assert process.stdout
@@ -72,7 +80,7 @@ def started(command: str, root: Path) -> Iterator[str]:
 def time_pages(root: Path, targets: Targets) -> None:
     """Until the page has loaded, with its charts drawn; for the review, until its heat map has come."""
     rows = []
-    with started("console", root) as address, sync_playwright() as playwright:
+    with console_over(root) as address, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         for path in PAGES:
             times = []
@@ -90,26 +98,40 @@ def time_pages(root: Path, targets: Targets) -> None:
 
 
 def time_http(root: Path, targets: Targets) -> None:
-    """Through the worker of `run`, whose own time is taken from each answer."""
-    images = list(islice(PackingLine(2).images("trays"), PICTURES))
+    """Pictures go to one worker by turns over HTTP and straight into its queue."""
+    # With no samples, no refit runs meanwhile.
+    settings, images = Settings(store=root, token_sample=0), PackingLine(2).images("trays")
     with (
-        started("run", root) as address,
-        httpx.Client(base_url=address, trust_env=False, timeout=60) as client,
+        Inspector(settings) as inspector,
+        listen(ConsoleSettings(port=0)) as listener,
+        ExitStack() as stack,
     ):
-        times = [round_trip(client, image) for image in images][PICTURES // 10 :]
-    whole, added = (1000 * statistics.median(each) for each in zip(*times, strict=True))
-    table(["HTTP inspection, median ms", "of which not the worker's"], [[f"{whole:.1f}", f"{added:.1f}"]])
-    targets.at_most("added by HTTP, ms", added, 15)
+        fit_trays(inspector)
+        system = stack.enter_context(System.running(inspector, threading.Event()))
+        address = stack.enter_context(serving_beside(system, listener))
+        client = stack.enter_context(httpx.Client(base_url=address, trust_env=False, timeout=60))
+
+        def straight(image: Image) -> Decision:
+            return system.exchange.submit(image).result()
+
+        def posted(image: Image) -> Decision:
+            answer = client.post("/api/inspect", params={"line": image.line}, content=image.data)
+            return Decision.model_validate_json(answer.raise_for_status().text)
+
+        turns = [[trip(way, next(images)) for way in (straight, posted)] for _ in range(PICTURES)]
+    direct, http = np.median(turns, axis=0)
+    rows = [[name, *(f"{ms:.1f}" for ms in times)] for name, times in [("queue", direct), ("HTTP", http)]]
+    table(["sent by", "median ms to the answer", "of which not queueing and scoring"], rows)
+    targets.at_most("added by HTTP, ms", http[1] - direct[1], 15)
 
 
-def round_trip(client: httpx.Client, image: Image) -> tuple[float, float]:
-    """All the seconds, and those outside the span from queueing to verdict: HTTP, and storing the row."""
+def trip(send: Callable[[Image], Decision], image: Image) -> tuple[float, float]:
+    """The milliseconds in all, and without those from queue to verdict, which vary by more than HTTP adds."""
     began = time.perf_counter()
-    answer = client.post("/api/inspect", params={"line": image.line}, content=image.data)
+    decision = send(image)
     seconds = time.perf_counter() - began
-    decision = Decision.model_validate_json(answer.raise_for_status().text)
     assert decision.sent_at
-    return seconds, seconds - (decision.decided_at - decision.sent_at).total_seconds()
+    return 1000 * seconds, 1000 * (seconds - (decision.decided_at - decision.sent_at).total_seconds())
 
 
 def main() -> None:
@@ -124,8 +146,7 @@ def main() -> None:
             add_trays(root)
         print(f"{Store(root).query('SELECT count(*) FROM inspections')[0][0].as_py():,} rows\n")
         time_pages(root, targets)
-        add_trays(small := Path(scratch, "small"))
-        time_http(small, targets)
+        time_http(Path(scratch, "small"), targets)
     targets.conclude()
 
 

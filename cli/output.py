@@ -42,7 +42,12 @@ _LOG_HANDLER = _LogHandler()
 def start_log() -> None:
     """Our own news, and the warnings of the libraries that run a part of a process."""
     _LOG_HANDLER.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    levels = {"normalworld": logging.INFO, "uvicorn": logging.WARNING, "apscheduler": logging.ERROR}
+    levels = {
+        "normalworld": logging.INFO,
+        "uvicorn": logging.WARNING,
+        "apscheduler": logging.ERROR,
+        "asyncio": logging.ERROR,
+    }
     for name, level in levels.items():
         log = logging.getLogger(name)
         log.setLevel(level)

@@ -10,12 +10,12 @@ from normalworld.messages import ENERGIES
 from normalworld.store.store import Store
 from normalworld.store.views import literal
 
-# Each with the period that one point stands for.
+# Each with the seconds that one point stands for.
 SPANS = {
-    "hour": (timedelta(hours=1), "2 minutes"),
-    "day": (timedelta(days=1), "30 minutes"),
-    "week": (timedelta(weeks=1), "6 hours"),
-    "month": (timedelta(days=30), "1 day"),
+    "hour": (timedelta(hours=1), 120),
+    "day": (timedelta(days=1), 1800),
+    "week": (timedelta(weeks=1), 21_600),
+    "month": (timedelta(days=30), 86_400),
 }
 # The present state is that of the latest periods which together have this many pictures.
 _ENOUGH = 50
@@ -44,15 +44,21 @@ class Drift(NamedTuple):
         return sorted(found, key=lambda cell: -abs(cell[2]))
 
 
+def usual_span(store: Store, line: str) -> str:
+    """The hour for a line that is younger than that, and otherwise the day."""
+    first = store.models.manifest(line, store.models.versions(line)[0])
+    return "hour" if datetime.now(UTC) - first.created_at < SPANS["hour"][0] else "day"
+
+
 def drift(store: Store, line: str, span: str) -> Drift | None:
     """Since the baseline that is in force. `None` if nothing has been measured against it in the span."""
     if not (in_force := store.models.in_force(line)):
         return None
-    (length, period), end = SPANS[span], datetime.now(UTC)
+    (length, seconds), end = SPANS[span], datetime.now(UTC)
     found = rows(
         store,
-        f"""SELECT epoch(period) AS time, measure, pictures, shift, mean, usual_mean
-            FROM drift({literal(period)}, since := {moment(end - length)}, sample := {_PICTURES_A_PERIOD})
+        f"""SELECT epoch(period) AS time, measure, pictures, shift
+            FROM drift('{seconds} seconds', since := {moment(end - length)}, sample := {_PICTURES_A_PERIOD})
             WHERE line = {literal(line)} AND baseline_version = {in_force.baseline_version}
             ORDER BY time""",
     )
@@ -71,20 +77,19 @@ def drift(store: Store, line: str, span: str) -> Drift | None:
         for measure, periods in by_measure.items()
         if (recent := [row for row in periods if row["time"] >= since and row["shift"] is not None])
     }
-    start = min((end - length).timestamp(), found[0]["time"])
+    start, now = found[0]["time"], end.timestamp()
     marks = model_changes(store, line, start)
 
     def chart(periods: list[dict[str, Any]]) -> Chart:
-        # The baseline runs from edge to edge.
-        times = [start - 1, *(row["time"] for row in periods), end.timestamp()]
-        means = [None, *(row["mean"] for row in periods), None]
+        # Each point is in the middle of what has passed of its period. The limits run from edge to edge.
+        times = [start, *((row["time"] + min(row["time"] + seconds, now)) / 2 for row in periods), now]
+        shift = [None, *(row["shift"] for row in periods), None]
         series = [
-            Series(label="Mean", style="line", tone="accent", values=means),
-            Series(
-                label="Baseline", style="limit", tone="faint", values=[periods[0]["usual_mean"]] * len(times)
-            ),
+            Series(label="Shift", style="line", tone="accent", values=shift),
+            Series(label="Usual spread", style="limit", tone="faint", values=[1] * len(times)),
+            Series(label="", style="limit", tone="faint", values=[-1] * len(times)),
         ]
-        return Chart(start=start, end=end.timestamp(), times=times, series=series, marks=marks)
+        return Chart(start=start, end=now, times=times, series=series, marks=marks)
 
     charts = {measure: chart(by_measure[measure]) for measure in _CHARTED if measure in by_measure}
     return Drift(in_force.baseline_version, pictures, shifts, charts)

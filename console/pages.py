@@ -65,8 +65,9 @@ def review_queue(request: Request, console: Context, line: KnownLine, key: Image
 
 
 @router.get("/drift")
-def drift_charts(request: Request, console: Context, line: KnownLine, span: str = "day") -> Response:
+def drift_charts(request: Request, console: Context, line: KnownLine, span: str = "") -> Response:
     store = console.store
+    span = span or drift.usual_span(store, line)
     return page(
         request,
         "drift.html",

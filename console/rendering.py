@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from normalworld.api.reasons import MEANINGS, in_words
 
 _NOTHING = "\N{EN DASH}"
-_SHOWN_CHARACTERS = 48
+_SHOWN_CHARACTERS = 40
 
 
 def page(request: Request, template: str, status_code: int = 200, **facts: Any) -> HTMLResponse:
@@ -41,7 +41,7 @@ def _tail(text: str) -> str:
 
 
 def _page_of_alert(name: str) -> str:
-    return {"drift": "/drift", "held": "/models", "model": "/models"}.get(name, "/line")
+    return {"rejects": "/review", "drift": "/drift", "held": "/models", "model": "/models"}.get(name, "/line")
 
 
 _TEMPLATES = jinja2.Environment(

@@ -19,7 +19,8 @@ export function ask({ question, label, value = "", required = false }) {
   dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.onclose = () => resolve(dialog.returnValue ? input.value.trim() : null);
+    // The event of an earlier closing may come after the dialog has opened again.
+    dialog.onclose = () => dialog.open || resolve(dialog.returnValue ? input.value.trim() : null);
   });
 }
 
