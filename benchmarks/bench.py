@@ -2,11 +2,15 @@
 
 import io
 import itertools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from threading import Barrier
 
 import numpy as np
 import torch
@@ -16,6 +20,7 @@ from normalworld import messages
 from normalworld.api.inspector import Inspector
 from normalworld.producers.simulated import PackingLine
 from normalworld.recipe import PresetName, Recipe
+from normalworld.settings import Settings
 
 TRAINING_PICTURES = 300
 _DISTINCT = 24
@@ -62,9 +67,11 @@ class Bench:
         self, count: int, megapixels: float = 1.0, suffix: str = "jpg", first: int = 0
     ) -> list[Path]:
         paths = [self.folder / f"{megapixels}-{number}.{suffix}" for number in range(first, first + count)]
-        for number, path in enumerate(paths, first):
-            if not path.exists():
-                path.write_bytes(photograph(number, megapixels, suffix))
+        missing = {number: path for number, path in enumerate(paths, first) if not path.exists()}
+        with ThreadPoolExecutor() as pool:
+            made = pool.map(partial(photograph, megapixels=megapixels, suffix=suffix), missing)
+            for path, data in zip(missing.values(), made, strict=True):
+                path.write_bytes(data)
         return paths
 
     def files(self, count: int, megapixels: float = 1.0, suffix: str = "jpg") -> list[Path]:
@@ -95,14 +102,31 @@ class Bench:
 
     def inspect_rate(self, line: str, count: int, megapixels: float = 1.0, suffix: str = "jpg") -> float:
         """Pictures a second from file to stored verdict, with the model loaded."""
-        paths = self.files(count, megapixels, suffix)
-        self.inspector.lines.live(line)
-        start = time.perf_counter()
-        scored = sum(
-            d.verdict != "error" and not d.replayed
-            for batch in self.inspector.inspect(line, paths)
-            for d in batch
-        )
-        if scored != count:
-            raise SystemExit(f"only {scored} of {count} pictures were scored")
-        return count / (time.perf_counter() - start)
+        start, end = _inspect(self.inspector, line, self.files(count, megapixels, suffix))
+        return count / (end - start)
+
+    def shared_rate(self, line: str, processes: int, count: int) -> float:
+        """The same for several processes that share the store and the device, with `count` files each."""
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
+            work = partial(_inspect_apart, self.inspector.settings, line, manager.Barrier(processes))
+            starts, ends = zip(*pool.map(work, [self.files(count) for _ in range(processes)]), strict=True)
+        return float(processes * count / (max(ends) - min(starts)))
+
+
+def _inspect_apart(settings: Settings, line: str, ready: Barrier, paths: list[Path]) -> tuple[float, float]:
+    with Inspector(settings) as inspector:
+        inspector.lines.live(line)
+        ready.wait(120)
+        return _inspect(inspector, line, paths)
+
+
+def _inspect(inspector: Inspector, line: str, paths: list[Path]) -> tuple[float, float]:
+    """When the work began and ended, by a clock that all processes share."""
+    inspector.lines.live(line)
+    start = time.monotonic()
+    decisions = itertools.chain.from_iterable(inspector.inspect(line, paths))
+    scored = sum(decision.verdict != "error" and not decision.replayed for decision in decisions)
+    if scored != len(paths):
+        raise SystemExit(f"only {scored} of {len(paths)} pictures were scored")
+    return start, time.monotonic()

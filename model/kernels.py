@@ -24,6 +24,10 @@ class Dense:
             after = ("gelu", (), "none") if self._gelu else ("none", (), "")
             output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, *after)
             return output
+        if self._gelu and rows.is_cuda:
+            # cuBLAS applies GELU (by tanh, within float16's rounding) before it writes the product out.
+            flat = torch._addmm_activation(self._bias, rows.flatten(0, -2), self._weight.T, use_gelu=True)
+            return flat.unflatten(0, rows.shape[:-1])
         rows = functional.linear(rows, self._weight, self._bias)
         return functional.gelu(rows) if self._gelu else rows
 
