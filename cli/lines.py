@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -10,43 +9,8 @@ from typing import Annotated
 import typer
 
 from normalworld.cli import options, reports
-from normalworld.cli.output import describe, print_decisions, progress_bars, say
+from normalworld.cli.output import print_decisions, progress_bars, say
 from normalworld.errors import ModelError
-
-
-def demo(
-    parts: Annotated[int, typer.Option(min=1, help="How many trays to inspect.")] = 100,
-    good: Annotated[int, typer.Option(min=1, help="How many good trays to learn from.")] = 100,
-    seed: Annotated[int, typer.Option(min=0, help="Another seed gives other trays.")] = 0,
-    preset: options.Preset = "default",
-    store: Annotated[Path | None, typer.Option(help="Keep the demo's store here, to query it later.")] = None,
-    device: options.Device = None,
-) -> None:
-    """Run the whole system on a simulated packing line."""
-    from normalworld.api.demo import SUMMARY, Demo
-    from normalworld.recipe import Recipe
-
-    with Demo.open(options.settings(device=device), store, seed) as run:
-        say(f"Learning from {good} good trays, each with three packed and ten loose parts.")
-        with progress_bars() as progress:
-            fitted = run.commission(good, Recipe(preset=preset), progress)
-        say(
-            *reports.commissioned(fitted),
-            "",
-            f"Inspecting {parts} trays while light, focus and position drift.",
-        )
-        for decision in run.inspect(parts):
-            say(f"{describe(decision):90}  [{decision.tags['truth']}]")
-        tally = run.tally()
-        say(
-            "",
-            f"Caught {tally['caught']} of {tally['defects']} defects, "
-            f"and rejected {tally['false_rejects']} of {tally['good']} good trays.",
-            "",
-            SUMMARY,
-            "",
-        )
-        run.inspector.store.export(SUMMARY, "table", sys.stdout)
 
 
 def fit(
@@ -128,4 +92,4 @@ def explain(
     say(explanation.summary, f"Nearest good example: {explanation.nearest_name}. Drawn in {out}.")
 
 
-COMMANDS = (demo, fit, inspect, explain)
+COMMANDS = (fit, inspect, explain)

@@ -77,7 +77,7 @@ class Herald:
     def _state(self) -> str:
         """Changes whenever there is a new event, and costs far less than a query."""
         store = self._store
-        latest = [(line, store.models.in_force(line)) for line in store.model_rows.running_lines()]
+        latest = [(line, store.models.in_force(line)) for line in store.models.running_lines()]
         numbers = [f"{line}/{activation.number}" for line, activation in latest if activation]
         return key_of(store.commits("events"), store.commits("changeovers"), *numbers)
 

@@ -96,7 +96,7 @@ class Lookout:
         rows, first, self._begun = self._rows.read(), not self._begun, True
         if rows is None:
             return
-        lines = self._store.model_rows.running_lines()
+        lines = self._store.models.running_lines()
         for line in set(lines) & set(rows["line"].unique().to_pylist()):
             own = rows.filter(pc.equal(rows["line"], line))
             trace = self._traces.setdefault(line, _Trace(own.schema.empty_table(), now.wall, now.steady))

@@ -54,7 +54,7 @@ class Timetable:
         return sorted({task.job for task in self._tasks()} - recent)
 
     def _tasks(self) -> list[Task]:
-        lines = self._store.model_rows.running_lines()
+        lines = self._store.models.running_lines()
         return [Task(job, line) for job in LINE_JOBS for line in lines] + [
             Task(job, None) for job in STORE_JOBS
         ]

@@ -58,7 +58,7 @@ class Block:
 
     def __call__(self, tokens: Tensor) -> Tensor:
         query, key, value = self._qkv(_norm(tokens)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        tokens = tokens + self._mix(attend(query, key, value).transpose(1, 2).flatten(2))
+        tokens = tokens + self._mix(attend(query, key, value))
         return tokens + self._narrow(self._widen(_norm(tokens)))
 
 

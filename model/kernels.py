@@ -33,11 +33,14 @@ class Dense:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention over (batch, head, token, channel), for a query that is already scaled."""
+    """Attention from (batch, head, token, channel) to (batch, token, head x channel), for a scaled query."""
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _MOST_PLAIN_TOKENS:
         # The fused CPU kernel does not use AMD's bfloat16 instructions, and takes over twice as long.
-        return torch.stack([(q @ k.mT).softmax(2) @ v for q, k, v in zip(query, key, value, strict=True)])
-    return functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+        # One head at a time keeps its weights in the core's cache.
+        heads = zip(*(part.flatten(0, 1) for part in (query, key, value)), strict=True)
+        mixed = torch.stack([(q @ k.T).softmax(1) @ v for q, k, v in heads], dim=1)
+        return mixed.unflatten(1, query.shape[:2]).transpose(0, 1).flatten(2)
+    return functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).flatten(2)
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:

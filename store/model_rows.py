@@ -9,8 +9,8 @@ from typing import Any
 from normalworld.errors import StoreError
 from normalworld.messages import key_of
 from normalworld.store import columns
-from normalworld.store.disk import Disk, exists, lines_in, store_errors
-from normalworld.store.models import Activation, Models, _load
+from normalworld.store.disk import Disk, store_errors
+from normalworld.store.models import Models
 from normalworld.store.notes import Notes
 
 Row = dict[str, Any]
@@ -18,14 +18,8 @@ Row = dict[str, Any]
 
 class ModelRows:
     def __init__(self, disk: Disk) -> None:
-        self._disk = disk
         self._models = Models(disk)
         self._notes = Notes(disk)
-
-    @store_errors()
-    def running_lines(self) -> list[str]:
-        """The lines that have had a live version, for the price of one `stat` each."""
-        return [line for line in lines_in(self._disk.models) if exists(self._models._activation(line, 1))]
 
     def versions(self) -> Iterator[Row]:
         for line in self._models.lines():
@@ -82,7 +76,7 @@ class ModelRows:
 
     def _activations(self, line: str) -> list[Row]:
         def read(number: int) -> Row:
-            activation = _load(Activation, self._models._activation(line, number))
+            activation = self._models.activation(line, number)
             return {"line": line, **activation.model_dump(mode="json")}
 
         latest = self._models.in_force(line)

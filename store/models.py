@@ -207,7 +207,16 @@ class Models:
     def history(self, line: str) -> list[Activation]:
         """Every activation, oldest first."""
         numbers = _numbers(self._activations(line), ".json")
-        return [_load(Activation, self._activation(line, number)) for number in numbers]
+        return [self.activation(line, number) for number in numbers]
+
+    @store_errors()
+    def activation(self, line: str, number: int) -> Activation:
+        return _load(Activation, self._activation(line, number))
+
+    @store_errors()
+    def running_lines(self) -> list[str]:
+        """The lines that have had a live version, for the price of one `stat` each."""
+        return [line for line in lines_in(self._disk.models) if exists(self._activation(line, 1))]
 
     @store_errors()
     def in_force(self, line: str) -> Activation | None:
@@ -219,7 +228,7 @@ class Models:
         numbers = _numbers(self._activations(line), ".json")
         if not numbers:
             return None
-        latest = _load(Activation, self._activation(line, numbers[-1]))
+        latest = self.activation(line, numbers[-1])
         self._seen[line] = latest, str(self._activation(line, numbers[-1] + 1))
         return latest
 
