@@ -309,11 +309,14 @@ def main() -> None:
     parser.add_argument(
         "--broken", choices=["publish-first", "commit-first"], help="break the order, to see the audit fail"
     )
-    arguments, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="soak-"))
+    parser.add_argument("--folder", type=Path, help="a new folder to work in; by default a temporary one")
+    arguments = parser.parse_args()
+    folder = arguments.folder or Path(tempfile.mkdtemp(prefix="soak-"), "run")
+    folder.mkdir()
     print(f"Logs are in {folder}, which is removed if the audit is clean.", file=sys.stderr)
-    if not soak(folder, arguments):
+    if not soak(folder.absolute(), arguments):
         sys.exit(1)
-    shutil.rmtree(folder)
+    shutil.rmtree(arguments.folder or folder.parent)
 
 
 if __name__ == "__main__":

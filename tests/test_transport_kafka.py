@@ -145,6 +145,32 @@ def test_images_deleted_before_any_worker_saw_them_are_counted(one_partition):
         gather(lambda: [True] * (channel.backlog() == (3, 5)), 1)
 
 
+def test_a_line_passes_anothers_backlog_and_is_not_repeated_by_the_next_worker(one_partition, monkeypatch):
+    monkeypatch.setattr(ledger, "_AHEAD_BYTES", 2**24)
+    transport, backlog = KafkaTransport(one_partition), images(3000)
+    send(transport, [*backlog, Image("lids", "urgent", b"")])
+    with transport.channel() as channel:
+        gather(lambda: channel.poll(0, 0.1) or [True] * (channel._member.ledger.unfinished() == 3001), 1)
+        first = channel.poll(2, 0)
+        channel.commit(first)
+    assert ids(first) == ["part-0", "urgent"]
+    with transport.channel() as channel:
+        gather(lambda: channel.poll(0, 0.1) or [True] * (channel._member.ledger.unfinished() == 2999), 1)
+        rest = take(channel, 2999)
+        channel.commit(rest)
+    assert [delivery.image for delivery in rest] == backlog[1:]
+    assert committed(one_partition) == 3001
+
+
+def test_images_come_from_further_topics_too(kafka_settings):
+    main, other = kafka_settings.kafka.images_topic, f"{kafka_settings.kafka.group}.camera"
+    send(KafkaTransport(kafka_settings), images(1, "main"))
+    send(KafkaTransport(changed(kafka_settings, images_topic=other)), images(1, "other"))
+    with KafkaTransport(changed(kafka_settings, more_images_topics=[other])).channel() as channel:
+        found = {delivery.image.image_id: delivery.topic for delivery in take(channel, 2)}
+    assert found == {"main-0": main, "other-0": other}
+
+
 class Latin1Name(str):
     """A header's name as a client with the wrong encoding writes it."""
 
@@ -212,18 +238,28 @@ def test_an_outage_holds_up_the_sender_and_is_waited_out(kafka_settings, own_bro
     assert "Trouble with the Kafka broker" in caplog.text
 
 
-def test_publishing_fails_in_a_long_outage_and_works_again_after_it(kafka_settings, own_broker, monkeypatch):
+def test_in_a_long_outage_publishing_fails_and_a_sender_loses_nothing(
+    kafka_settings, own_broker, monkeypatch
+):
     monkeypatch.setitem(KafkaProducer.DEFAULT_CONFIG, "request_timeout_ms", 2000)
     monkeypatch.setitem(KafkaProducer.DEFAULT_CONFIG, "delivery_timeout_ms", 3000)
     transport = KafkaTransport(changed(kafka_settings, own_broker.address))
     decisions = [decision(str(number)) for number in range(10)]
-    with transport.channel() as channel, transport.reader(from_start=False) as reader:
+    with (
+        transport.channel() as channel,
+        transport.reader(from_start=False) as reader,
+        transport.sender() as sender,
+    ):
         channel.publish(decisions)
         read(reader, 10)
-        with own_broker.stopped(), pytest.raises(TransportError, match="did not reach the topic"):
-            channel.publish(decisions)
-        send(transport, images(1))
-        take(channel, 1)
+        sender.send(*images(1, "before"))
+        sender.flush()
+        with own_broker.stopped():
+            sender.send(*images(1))
+            with pytest.raises(TransportError, match="did not reach the topic"):
+                channel.publish(decisions)
+        # The sender is idle, and its image is older than the decisions that timed out.
+        assert ids(take(channel, 2)) == ["before-0", "part-0"]
         channel.publish(decisions)
         assert sorted(read(reader, 10), key=lambda each: each.image_id) == decisions
 

@@ -30,6 +30,13 @@ def test_an_image_larger_than_the_queue_passes_alone():
         assert ids(take(channel, 1)) == ["large"]
 
 
+def test_in_turns_a_line_passes_a_queue_that_another_has_filled():
+    transport = MemoryTransport(max_images=5, in_turns=True)
+    send(transport, [*images(5), Image("lids", "urgent", b"")])
+    with transport.channel() as channel:
+        assert ids(take(channel, 2)) == ["part-0", "urgent"]
+
+
 def test_a_held_up_sender_fails_when_the_worker_stops():
     transport = MemoryTransport(max_images=1)
     with ThreadPoolExecutor(1) as pool:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import UTC
 
 import pytest
@@ -6,10 +7,10 @@ from hypothesis import strategies as st
 from transport_support import NOON, decision
 
 from normalworld.errors import SettingsError
-from normalworld.messages import Decision, Image
+from normalworld.messages import Decision, Image, Reference
 from normalworld.transport import wire
 
-OWN = ["line", "image_id", "captured_at", "source", wire.FAULT_HEADER]
+OWN = ["line", "image_id", "captured_at", "source", wire.FAULT_HEADER, wire.PATH_HEADER, wire.HASH_HEADER]
 examples = settings(max_examples=200, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
@@ -42,6 +43,8 @@ def test_capture_times(text):
     ("headers", "cause"),
     [
         ([("lot", None)], "'lot' is null"),
+        ([(wire.PATH_HEADER, b"a.png")], "64 hexadecimal digits"),
+        ([(wire.PATH_HEADER, b"a.png"), (wire.HASH_HEADER, b"0" * 64)], "an empty value"),
         ([("lot", b"\xff")], "'lot' is not UTF-8"),
         ([("line", b"a"), ("line", b"b")], "'line' is repeated"),
         ([("lot", bytes(20_000))], "limit is 16,384"),
@@ -86,7 +89,11 @@ values = st.one_of(
 def test_any_message_gives_an_image_whose_decision_fits_the_topic(key, value, headers, repeats):
     image = read(headers * repeats, key, value)
     assert image.image_id
-    if value is None or any(text is None for _, text in headers) or (headers and repeats > 1):
+    if (
+        (value is None and not image.reference)
+        or any(text is None for _, text in headers)
+        or (headers and repeats > 1)
+    ):
         assert image.fault
     fields = {name: getattr(image, name) for name in ("line", "source", "tags", "captured_at")}
     made = Decision(**decision(image.image_id).model_dump() | fields | {"reason": image.fault})
@@ -110,8 +117,10 @@ tag_names = st.text().filter(lambda name: name not in OWN and "\N{REPLACEMENT CH
         source=st.none() | texts,
         tags=st.dictionaries(tag_names, st.text(), max_size=20),
         fault=st.none() | texts,
+        reference=st.none() | st.builds(Reference, texts, st.binary(min_size=32, max_size=32).map(bytes.hex)),
     )
 )
 def test_an_image_is_read_as_it_was_written(image):
+    image = replace(image, data=b"") if image.reference else image
     key, value, headers = wire.write_image(image, max_bytes=100)
     assert read(headers, key, value) == image

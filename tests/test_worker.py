@@ -1,112 +1,25 @@
 """The worker over the in-memory transport, with a real model and store."""
 
+# ruff: noqa: F811
+
 import errno
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from itertools import chain, count
 
 import numpy as np
 import pytest
 import torch
-from command_support import wait_until
-from transport_support import send
+from worker_support import Run, bench, tray  # noqa: F401
 
-from normalworld.api.inspector import Inspector
 from normalworld.errors import StoreError, TransportError
 from normalworld.messages import Image
 from normalworld.model import engine
-from normalworld.model.model import MODEL_FILES
 from normalworld.model.scorer import Scorer
-from normalworld.settings import Settings
 from normalworld.store import log
 from normalworld.store.disk import line_folder
-from normalworld.transport.memory import MemoryTransport
-from normalworld.workers.patience import Patience
 from normalworld.workers.worker import Worker
-
-
-class Run:
-    """A worker's channel, which notes what passes and checks the commit order as it does."""
-
-    def __init__(self, inspector, channel, age):
-        self._inspector, self._channel, self._age = inspector, channel, age
-        self.published, self.committed = [], []
-
-    def poll(self, limit, timeout):
-        return [
-            replace(each, sent_at=each.sent_at - self._age) for each in self._channel.poll(limit, timeout)
-        ]
-
-    def publish(self, decisions):
-        keys = [decision.key for decision in decisions]
-        assert self._inspector.store.inspections.stored(keys).keys() == set(keys)
-        self.published += decisions
-
-    def commit(self, deliveries):
-        assert len(self.published) >= len(self.committed) + len(deliveries)
-        self.committed += deliveries
-
-    def backlog(self):
-        return self._channel.backlog()
-
-
-class Bench:
-    def __init__(self, inspector):
-        self.inspector = inspector
-        self.last = None
-
-    @contextmanager
-    def working(self, *, patient=False, age=timedelta(), **settings):
-        """Yields a function that sends images and waits for their decisions."""
-        inspector, transport, stop = self.inspector, MemoryTransport(), threading.Event()
-        settings = Settings(**settings)
-        worker = Worker(settings, inspector.lines, inspector.store, Patience(stop if patient else None))
-        with transport.channel() as channel, ThreadPoolExecutor(1) as thread:
-            self.last = run = Run(inspector, channel, age)
-            working = thread.submit(worker.run, run, stop)
-
-            def decide(images):
-                before = len(run.committed)
-                send(transport, images)
-                wait_until(lambda: working.done() or len(run.committed) == before + len(images))
-                return run.published[before:]
-
-            try:
-                yield decide
-            finally:
-                stop.set()
-            working.result()
-
-    def decide(self, images, **options):
-        with self.working(**options) as decide:
-            return decide(images)
-
-    def rows(self, view="inspections"):
-        return self.inspector.store.query(f"FROM {view} ORDER BY image_id").to_pylist()
-
-    def copy_model(self, line):
-        """Make the model of `trays` the next version of a line."""
-        models = self.inspector.store.models
-        version = models.add(line, models.read("trays", 1, MODEL_FILES))
-        models.activate(line, version, by="test", reason="a copy")
-
-
-@pytest.fixture
-def bench(tray_store):
-    with Inspector(Settings(store=tray_store, batch_size=4)) as inspector:
-        yield Bench(inspector)
-
-
-@pytest.fixture
-def tray(trays):
-    def image(image_id, scene="good-0", line="trays"):
-        return Image(line, image_id, (trays / "new" / f"{scene}.jpg").read_bytes())
-
-    return image
 
 
 def test_lines_share_one_encoder_and_keep_their_order(bench, tray, monkeypatch):
@@ -268,7 +181,8 @@ def test_a_damaged_model_is_named_and_does_not_stop_other_lines(bench, tray):
     folder = line_folder(bench.inspector.store.root / "models", "spoilt")
     next(folder.rglob("model.safetensors")).write_bytes(b"half a file")
     bench.inspector.lines.load_all()
-    spoilt, sound = bench.decide([tray("a", line="spoilt"), tray("b")], patient=True)
+    decisions = bench.decide([tray("a", line="spoilt"), tray("b")], patient=True)
+    spoilt, sound = sorted(decisions, key=lambda decision: decision.image_id)
     assert (spoilt.verdict, sound.verdict) == ("error", "accept")
     assert "model.safetensors is damaged" in spoilt.reason
 

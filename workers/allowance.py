@@ -1,19 +1,18 @@
 """Sharing memory between the threads that decode, so that many large pictures do not all unfold at once."""
 
-import io
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import simplejpeg
-from PIL import Image
 
-from normalworld.images import _FORMATS
+from normalworld.errors import PictureError
+from normalworld.images import _opened
 
 _PROGRESSIVE = b"\xff\xc2"
 _SMALL_JPEG_PIXELS = 2_500_000
-# At the peak of decoding, at most. A baseline JPEG is decoded straight into its pixels.
+# About the peak of decoding. A baseline JPEG is decoded straight into its pixels.
 _BYTES_A_PIXEL, _BYTES_A_BASELINE_PIXEL = 10, 4
 
 
@@ -24,7 +23,7 @@ def bytes_to_decode(data: bytes) -> int:
         pixels: int = height * width
         lean = pixels < _SMALL_JPEG_PIXELS or (colours in ("YCbCr", "Gray") and _PROGRESSIVE not in data)
         return pixels * (_BYTES_A_BASELINE_PIXEL if lean else _BYTES_A_PIXEL)
-    with suppress(Exception), Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+    with suppress(PictureError), _opened(data) as (picture, _):
         return picture.width * picture.height * _BYTES_A_PIXEL
     return 0
 

@@ -50,7 +50,7 @@ class Routes:
     def __init__(self, store: Store | None, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._count: int | None = None
+        self._commits: int | None = None
         self._by_source: dict[str, list[Changeover]] = {}
 
     def record_settings(self) -> None:
@@ -62,14 +62,14 @@ class Routes:
             _record(self._store, unrecorded[0], len(history))
 
     def refresh(self) -> None:
-        """Take in new changeovers. While there are none, this costs a few calls of `stat`."""
-        journal = self._store.logs.changeovers if self._store else None
-        if self._count is None or (journal and journal.log.stored([_key(self._count)])):
-            history = journal.read() if journal else _unrecorded([], self._settings)
+        """Take in new changeovers. While there are none, this costs the listing of a small folder."""
+        commits = self._store.commits("changeovers") if self._store else 0
+        if commits != self._commits:
+            history = self._store.logs.changeovers.read() if self._store else _unrecorded([], self._settings)
             by_source = defaultdict(list)
             for changeover in history:
                 by_source[changeover.source].append(changeover)
-            self._by_source, self._count = dict(by_source), len(history)
+            self._by_source, self._commits = dict(by_source), commits
 
     def resolve(self, camera: str | None, topic: str | None, sent_at: datetime) -> Route:
         neighbours: list[str | None] = [None]
