@@ -72,8 +72,9 @@ class Tree:
                 except OSError as error:
                     troubles[path] = str(error.strerror)
                 ahead += reversed(folder.folders.values())
+        if self._folders:  # The first listing also sorts every name, which says little about the next.
+            self._next_listing = began + (time.monotonic() - began) * (1 + _REST)
         self._folders, self.troubles = reached, troubles
-        self._next_listing = began + (time.monotonic() - began) * (1 + _REST)
         return new
 
     def next_to_visit(self, count: int) -> list[str]:
@@ -113,12 +114,13 @@ def _list(path: str, folder: _Folder) -> list[str]:
             names.add(entry.name)
             if entry.name not in folder.names and not is_clutter(entry.name):
                 new.append(entry)
-    for name in folder.names - names:
+    gone = folder.names - names
+    for name in gone:
         folder.files.pop(name, None)
         folder.folders.pop(name, None)
     # In place, so that each name is held once.
-    folder.names -= folder.names - names
-    folder.names |= names
+    folder.names -= gone
+    folder.names.update(entry.name for entry in new)
     folder.listed_at = now
     pictures = []
     for entry in sorted(new, key=lambda entry: natural_order(entry.name)):

@@ -151,7 +151,7 @@ def _without_secrets(address: str) -> str:
     """The camera's scheme, host and port, and its path up to anything that may be a login."""
     with suppress(ValueError):
         parts = urlsplit(address)
-        if parts.scheme in ("rtsp", "rtsps") and parts.hostname and parts.port != 0:
+        if parts.scheme == "rtsp" and parts.hostname and parts.port != 0:
             if "@" in parts.path + parts.query + parts.fragment:
                 raise SettingsError("in a camera's password, write / as %2F, ? as %3F and # as %23")
             # Some cameras take the password in the path, as in /user=admin&password=secret.

@@ -1,7 +1,6 @@
 """Copies a store while workers write to it. The copy is a store too, and a later run adds what is new."""
 
 import filecmp
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +19,8 @@ from normalworld.store.disk import (
 )
 from normalworld.store.keys import keys_of, occurring
 from normalworld.store.models import Models
-from normalworld.store.samples import sample_folders, standing_names
-from normalworld.store.spans import ATTEMPTS, list_spans, live_spans, mark_reached
+from normalworld.store.samples import missing_samples, sample_folders, standing_names
+from normalworld.store.spans import list_spans, live_spans, mark_reached
 from normalworld.store.verify import existing, read_version, unless_discarded
 
 
@@ -56,27 +55,31 @@ def _copy(source: Path, disk: Disk, target: Path) -> None:
 
 def _log(source: Path, copy: Disk) -> int:
     folder, count = copy.root / source.name, 0
-    for _ in range(ATTEMPTS):
-        with suppress(FileNotFoundError):  # A file was merged into another.
-            live = live_spans(source)
+    while True:
+        live = live_spans(source)
+        try:
+            identities = {span: identity(source / span.name) for span in live}
             new = [span for span in live if not _same(source / span.name, folder / span.name)]
-            identities = [identity(source / span.name) for span in new]
-            displaced = set(list_spans(folder)) - (set(live) - set(new))
-            _check_nothing_is_lost(
-                [folder / span.name for span in displaced], source, min(displaced, default=(0,))[0]
-            )
+            displaced = sorted(set(list_spans(folder)) - (set(live) - set(new)))
+            if displaced:
+                _check_nothing_is_lost([folder / span.name for span in displaced], source, displaced[0].first)
             # In order, so that the copy is a log without gaps at every moment.
-            for span, checked in zip(new, identities, strict=True):
-                if identity(source / span.name) != checked:
-                    raise FileNotFoundError(span.name)
+            for span in new:
+                if identity(source / span.name) != identities[span]:
+                    raise FileNotFoundError(source / span.name)
                 _copy(source / span.name, copy, folder / span.name)
                 count += 1
-            for span in displaced - set(live):
-                if any(wider.holds(span) for wider in new) or span not in live_spans(folder):
-                    (folder / span.name).unlink()
-            mark_reached(folder)
-            return count
-    raise StoreError(f"the files in {source} were merged {ATTEMPTS} times while they were copied: try again")
+            break
+        except FileNotFoundError:
+            # Unless a file was merged or mended meanwhile, another try would fail too.
+            if live_spans(source) == live and all(
+                identity(source / span.name) == identities[span] for span in live
+            ):
+                raise
+    for span in set(list_spans(folder)) - set(live_spans(folder)):
+        (folder / span.name).unlink()
+    mark_reached(folder)
+    return count
 
 
 def _check_nothing_is_lost(paths: list[Path], source: Path, earliest: int) -> None:
@@ -122,17 +125,22 @@ def _is_new(source: Path, copy: Path) -> bool:
 def _samples(source: Path, copy: Disk, store: Disk) -> int:
     folder, count = copy.root / source.relative_to(store.root), 0
     make_folder(folder)
-    # The second round takes the marker that accounts for whatever expired during the first.
-    for _ in range(2):
-        names, present = standing_names(source), list_names(folder)
+    while True:
+        present = list_names(folder)
         numbers = {name[:12] for name in present}
-        for name in sorted(set(names) - set(present)):
-            with suppress(FileNotFoundError):
-                if name.endswith(".parquet"):
+        for name in sorted(set(standing_names(source)) - set(present)):
+            if name.endswith(".parquet"):
+                try:
                     _copy(source / name, copy, folder / name)
                     count += 1
-                elif not (name.endswith(".lost") and name[:12] in numbers):
-                    (folder / name).touch()
+                except FileNotFoundError:
+                    if exists(source / name):
+                        raise
+            elif not (name.endswith(".lost") and name[:12] in numbers):
+                (folder / name).touch()
+        # What expired meanwhile leaves a gap, until the next round takes the marker that accounts for it.
+        if {each.name for each in missing_samples(folder)} <= {each.name for each in missing_samples(source)}:
+            break
     for name in set(list_names(folder)) - set(standing_names(folder)):
         (folder / name).unlink()
     return count

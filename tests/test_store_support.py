@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from normalworld import messages
+from normalworld.errors import QueryError
 from normalworld.messages import Decision, Region, content_hash
 from normalworld.records import Label
 from normalworld.store.compaction import Compactor
@@ -71,7 +72,13 @@ def label(number, mark="good"):
 
 
 def rows(store, sql):
-    return [tuple(row.values()) for row in store.query(sql).to_pylist()]
+    while True:
+        try:
+            return [tuple(row.values()) for row in store.query(sql).to_pylist()]
+        except QueryError as error:
+            # Writers that grant no grace can outrun a query for as long as they run.
+            if "under the query" not in str(error):
+                raise
 
 
 @pytest.fixture
@@ -152,6 +159,7 @@ def compact_until_killed(root, event, count):
 
 def churn_until_killed(root, count):
     """Add, merge and expire, and print each number once its row, label and sample are stored."""
+    Compactor.wake = lambda _: None  # Merges come in their turn below, so each count is one fixed step.
     kill_at(["os.link", "os.remove", "os.rename", "os.utime"], count)
     with Store(Path(root), grace_seconds=0) as store:
         for number in range(len(store.logs.labels.read()), 10**4):

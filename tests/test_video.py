@@ -145,8 +145,7 @@ def test_a_wrong_password_is_reported_and_tried_again_until_stopped(camera, capl
     stop = threading.Event()
     reader = threading.Thread(target=list, args=(images(f"rtsp://admin:pony@{camera.place}/", stop=stop),))
     reader.start()
-    wait_until(lambda: caplog.text)
+    wait_until(lambda: "401" in caplog.text)
     stop.set()
     reader.join()
-    assert "401" in caplog.text
     assert "pony" not in caplog.text
