@@ -26,7 +26,8 @@ def largest_file(settings: Settings) -> int:
 def by_reference(image: Image, root: Path) -> Image:
     """The image without its picture, if that was read from a file under `root`. Otherwise as it is."""
     path, root = Path(image.source or ""), Path(os.path.realpath(root))
-    if not path.is_relative_to(root):
+    # A frame of a video has that file as its source, but not as its id.
+    if image.image_id != image.source or not path.is_relative_to(root):
         return image
     return replace(
         image, data=b"", reference=Reference(path.relative_to(root).as_posix(), content_hash(image.data))

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
+import PIL.Image
+
 from normalworld.errors import PictureError
 from normalworld.images import Framing, Pixels, decode
 from normalworld.messages import content_hash, image_key
@@ -23,6 +25,8 @@ from normalworld.workers.routes import Route
 _MOST_THREADS = 32
 _DECODING_BYTES = 512 * 2**20
 _READING_BYTES = 256 * 2**20
+# Pillow's usual blocks of 16 MiB stay with the thread that freed them. Larger ones go back to the system.
+_PILLOW_BLOCK_BYTES = 256 * 2**20
 
 
 @dataclass(slots=True)
@@ -47,6 +51,7 @@ class Decoders:
         self._quarantine = quarantine
         self._patience = patience
         self._reading, self._decoding = Allowance(_READING_BYTES), Allowance(_DECODING_BYTES)
+        PIL.Image.core.set_block_size(_PILLOW_BLOCK_BYTES)
         self._pool = one_core_each(min(os.cpu_count() or 1, _MOST_THREADS), "decoder")
 
     def submit(self, arrival: Arrival) -> Future[None]:

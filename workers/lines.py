@@ -180,7 +180,8 @@ def _refusal(version: int, error: Exception, started: float) -> _Loaded:
     """Raises the error again if it is a fault that passes. Files that are spoilt or missing do not."""
     cause = error.__cause__
     missing = isinstance(error, StoreError) and (cause is None or isinstance(cause, FileNotFoundError))
-    if isinstance(error, PASSING) and not (missing or isinstance(error, DamageError)):
+    # torch reports a failing device, and a lack of main memory, as a RuntimeError.
+    if isinstance(error, (*PASSING, RuntimeError)) and not (missing or isinstance(error, DamageError)):
         raise error
     now = time.monotonic()
     fault = f"version {version} cannot be loaded: {error}"

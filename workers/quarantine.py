@@ -130,7 +130,7 @@ def _start() -> subprocess.Popen[bytes]:
 def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # What a library prints must not get among the answers.
-    with os.fdopen(os.dup(1), "wb") as answers, suppress(EOFError, BrokenPipeError):
+    with suppress(EOFError, BrokenPipeError), os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(2, 1)
         answers.write(b"!")
         while True:
