@@ -31,8 +31,8 @@ def steady(line: Line, targets: Targets) -> None:
         line.run(Conditions())
     for rounds in (slice(10, 30), slice(30, 50)):
         what = f"steady, rounds {rounds.start + 1} to {rounds.stop}: false rejects over the target"
-        targets.at_least(what, line.false_rejects(rounds) / line.rate, 0.5)
-        targets.at_most(what, line.false_rejects(rounds) / line.rate, 1.5)
+        targets.at_least(what, line.false_rejects(rounds) / line.first.false_reject_rate, 0.5)
+        targets.at_most(what, line.false_rejects(rounds) / line.first.false_reject_rate, 1.5)
     _recall_holds(line, targets, "steady", slice(30, 50))
     targets.at_most("steady: drift alerts", line.alerts().count("drift"), 1)
 
@@ -48,7 +48,9 @@ def dimming(line: Line, targets: Targets, name: str = "dimming", darkest: float 
     )
     for what, rounds in (("all", slice(None)), ("last", end)):
         targets.at_most(
-            f"{name}, {what} rounds: false rejects over the target", line.false_rejects(rounds) / line.rate, 2
+            f"{name}, {what} rounds: false rejects over the target",
+            line.false_rejects(rounds) / line.first.false_reject_rate,
+            2,
         )
     _recall_holds(line, targets, name, end)
 
@@ -61,7 +63,7 @@ def burst(line: Line, targets: Targets) -> None:
 
 
 def creeping(line: Line, targets: Targets) -> None:
-    for stain in [0, 0, *np.linspace(0, 1, 16)]:
+    for stain in [0, 0, *np.linspace(0, 0.25, 18)]:
         line.run(Conditions(stain=stain))
     targets.at_least(
         "creeping fault: alerts of drift and of a held candidate",
@@ -84,7 +86,7 @@ def sudden(line: Line, targets: Targets) -> None:
         line.run(Conditions(light=0.25))
     targets.at_most(
         "sudden change, after five labels: false rejects over the target",
-        line.false_rejects(slice(5, None)) / line.rate,
+        line.false_rejects(slice(5, None)) / line.first.false_reject_rate,
         2,
     )
     _recall_holds(line, targets, "sudden change", slice(5, None))
@@ -131,7 +133,7 @@ def plot(lines: dict[str, Line], path: Path) -> None:
                 label=f"{policy}: defects caught",
                 **style,
             )
-        axes.axhline(line.rate, color="grey", linewidth=0.6)
+        axes.axhline(line.first.false_reject_rate, color="grey", linewidth=0.6)
         axes.set_yscale("symlog", linthresh=0.02, linscale=0.6)
         axes.set(title=title, xlabel="round", ylim=(0, 1.15), yticks=[0, 0.01, 0.02, 0.05, 0.2, 0.5, 1])
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -156,10 +158,11 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as scratch:
             if scenario is real:
-                line = Line(Path(scratch), Photographs(asked.real), REAL, ROUND // 2)
+                line = Line(Path(scratch), Photographs(asked.real), ROUND // 2)
             else:
-                line = Line(Path(scratch), Trays(1000 + 20 * asked.seed + 2 * number), TRAYS, ROUND)
+                line = Line(Path(scratch), Trays(1000 + 20 * asked.seed + 2 * number), ROUND)
             with line.inspector:
+                line.commission(REAL if scenario is real else TRAYS)
                 scenario(line, targets)
                 print(f"{title}: {line.promotions(slice(None))} promotions; alerts: {line.alerts()}\n")
         lines[title], end = line, slice(-max(len(line.rounds) // 4, 1), None)

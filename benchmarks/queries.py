@@ -27,8 +27,8 @@ from reporting import Targets, table
 from normalworld import messages
 from normalworld.messages import Decision, content_hash
 from normalworld.store import columns, parquet
-from normalworld.store.compaction import GROUP_ROWS
 from normalworld.store.disk import Disk
+from normalworld.store.parquet import GROUP_ROWS
 from normalworld.store.spans import WIDTHS, Span
 from normalworld.store.store import Store
 

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -18,7 +19,7 @@ from normalworld.jobs import feedback
 from normalworld.jobs.lookout import Lookout
 from normalworld.jobs.pictures import card_of
 from normalworld.jobs.runs import Jobs, describe
-from normalworld.model.model import MODEL_FILES
+from normalworld.model.model import MODEL_FILES, Card
 from normalworld.producers.simulated import Defect, Drift, PackingLine
 from normalworld.recipe import Recipe
 from normalworld.records import Feedback, JobName, Run
@@ -108,30 +109,37 @@ class Round(NamedTuple):
 
 
 class Line:
-    """Commissions a line in a store of its own. A round stands for hours, so every picture is sampled."""
+    """A line in a store of its own. A round stands for hours, so every picture is sampled."""
 
     name = "line"
     _frozen = "frozen"
 
-    def __init__(self, folder: Path, parts: Parts, recipe: Recipe, size: int) -> None:
+    def __init__(self, folder: Path, parts: Parts, size: int) -> None:
         """`size` is the pictures of a round."""
         settings = Settings(store=folder / "store", sample_seconds=0, token_sample=2 * size)
         self.inspector = Inspector(settings)
         self.parts, self.size = parts, size
-        self.rate = recipe.false_reject_rate or 0.01
         self.rounds: list[Round] = []
         self.latest_good: list[messages.Decision] = []
+        self._folder = folder
         self._jobs = Jobs(settings, self.inspector.store)
         self._lookout = Lookout(settings, self.inspector.store)
         self._numbers = count()
         self._literal_threshold: float | None = None
-        (folder / "good").mkdir(parents=True)
-        for number, data in enumerate(parts.training()):
-            (folder / "good" / f"{number}.jpg").write_bytes(data)
-        self.inspector.fit(self.name, [folder / "good"], recipe)
+
+    def commission(self, recipe: Recipe) -> None:
+        good = self._folder / "good"
+        good.mkdir()
+        for number, data in enumerate(self.parts.training()):
+            (good / f"{number}.jpg").write_bytes(data)
+        self.inspector.fit(self.name, [good], recipe)
         models = self.inspector.store.models
         frozen = models.add(self._frozen, models.read(self.name, 1, MODEL_FILES))
         models.activate(self._frozen, frozen, by="benchmark", reason="a copy")
+
+    @cached_property
+    def first(self) -> Card:
+        return card_of(self.inspector.store, self.name, 1)
 
     def run(self, conditions: Conditions) -> Round:
         numbers = [next(self._numbers) for _ in range(self.size)]
@@ -208,8 +216,10 @@ class Line:
         if len(streamed) != self.size:
             raise RuntimeError(f"only {len(streamed)} of a round's {self.size} pictures were sampled")
         scores = np.array([*streamed, *(each.score for each in self.decide(self._frozen, probes))])
-        frozen = card_of(store, self.name, 1).threshold
+        frozen = self.first.threshold
         threshold = frozen if self._literal_threshold is None else self._literal_threshold
         accepted = streamed[streamed <= threshold]
-        self._literal_threshold = float(np.quantile(accepted, 1 - self.rate)) if len(accepted) else threshold
+        self._literal_threshold = (
+            float(np.quantile(accepted, 1 - self.first.false_reject_rate)) if len(accepted) else threshold
+        )
         return {"frozen": scores > frozen, "literal": scores > threshold}

@@ -10,12 +10,9 @@ from normalworld.errors import PictureError
 from normalworld.messages import content_hash
 from normalworld.records import Feedback, Label
 from normalworld.settings import Settings
-from normalworld.store.samples import Sample
+from normalworld.store.samples import LABELLED_PICTURES, Sample
 from normalworld.store.store import Store
 from normalworld.store.views import literal
-
-# The pictures of this many of a line's latest labels are kept.
-LABELLED_PICTURES = 500
 
 
 def give(

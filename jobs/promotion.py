@@ -118,8 +118,7 @@ class Trial:
             yield standing.live, _NEEDLESS_LOOSENING
 
     def _loss(self, reference: Card) -> float:
-        near = np.abs(_margins(self.standing.baseline) - _NEAR_MARGIN).argsort()[:_NEAR_DEFECTS]
-        return float(np.median((_margins(reference) - _margins(self.candidate.card))[near]))
+        return _loss(self.standing.baseline, reference, self.candidate.card)
 
     @cached_property
     def _confirmed_defects(self) -> dict[str, float]:
@@ -137,6 +136,10 @@ class Trial:
 
 def leapt(standing: Standing) -> bool:
     return standing.shift() > _LEAP * standing.live.reach
+
+
+def at_loosest(standing: Standing) -> bool:
+    return _loss(standing.baseline, standing.baseline, standing.live) > LOOSENING - _NEEDLESS_LOOSENING
 
 
 def moved(standing: Standing) -> bool:
@@ -176,6 +179,12 @@ def withdraw(standing: Standing, made_by: str) -> None:
         waiting = approval.waiting(store, line)
         if waiting is None or card_of(store, line, waiting).made_by == made_by:
             store.logs.alerts.clear(line, approval.HELD, "the held candidate is no longer needed")
+
+
+def _loss(baseline: Card, before: Card, after: Card) -> float:
+    """How much nearer to passing the faint challenge defects have come."""
+    near = np.abs(_margins(baseline) - _NEAR_MARGIN).argsort()[:_NEAR_DEFECTS]
+    return float(np.median((_margins(before) - _margins(after))[near]))
 
 
 def _margins(card: Card) -> Scores:

@@ -41,8 +41,11 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
     if not latest or len(latest.accepted) < LEAST_LATEST:
         return _unchanged(f"too little data: {state}, but it takes {LEAST_LATEST} samples to check drift")
     apart = np.arange(len(scores)) % _HELD_OUT_EVERY == 0
+    estimate = Tail.of_stream(scores[~apart], rate).threshold(rate)
+    # The fewer the scores, the more the present threshold still counts.
+    trust = rate * len(scores) / (rate * len(scores) + _LEAST_EXPECTED)
     wanted = max(
-        Tail.of_stream(scores[~apart], rate).threshold(rate), min(live.tightest_threshold, live.threshold)
+        live.threshold + trust * (estimate - live.threshold), min(live.tightest_threshold, live.threshold)
     )
     reading = standing.yardstick(latest.examples.features)
     candidate = standing.live_model.remade(made_by="recalibrate", parent_version=standing.activation.version)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normalworld.jobs.pictures import recent_set, stored_set
-from normalworld.jobs.promotion import Trial, conclude, leapt, moved, withdraw
+from normalworld.jobs.promotion import Trial, at_loosest, conclude, leapt, moved, withdraw
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.messages import key_of
 from normalworld.model import archive, refitting
@@ -24,11 +24,21 @@ from normalworld.store.store import Store
 # The samples used: the newest, and some spread over the earlier ones for the variants that ran then.
 _NEWEST, _EARLIER = 220, 60
 _FLAGGED = 90
+# By where a picture comes from. Confirmed pictures and the rejects like them are of one era.
+_ERAS = {
+    "fitted": 0,
+    "approved": 1,
+    "confirmed": 2,
+    "flagged": 2,
+    "learned before": 3,
+    "sampled": 4,
+    "latest": 5,
+}
 # Besides scores that have moved, reasons to refit are false rejects at this many times their rate, and a
 # model of fewer pictures than this, if the new one gains so much on the challenge set.
-_OFF_TARGET, _FEW_PICTURES, _GAIN = 1.5, 100, 0.3
-# So many of the learned pictures are stored. If a person approves the version, they become anchors.
-_STORED, _MOST_STORED = 32, 64
+_OFF_TARGET, _FEW_PICTURES, _GAIN = 1.5, 80, 0.3
+# So many of the learned pictures are stored for the next refit. An approval makes anchors of them.
+_STORED = 48
 # Pictures this much nearer to each other than to the typical other one are the same picture.
 _SAME = 0.1
 
@@ -63,7 +73,7 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
         return _unchanged(f"the scores have not moved, and more pictures gave no better model{about_labels}")
 
     def files() -> dict[str, bytes]:
-        return trial.candidate.to_files() | archive.pack("recent", _to_store(standing, material, learned))
+        return trial.candidate.to_files() | archive.pack("recent", _to_store(material, learned))
 
     what = (
         f"refitted on {model.card.pictures} pictures, {int(learned.sum())} of them recent, "
@@ -91,7 +101,8 @@ def _need(standing: Standing) -> str | None:
     if moved(standing):
         return f"the typical score has risen by {max(shift, standing.shift()):.2f}"
     enough = len(standing.calm_scores) * live.false_reject_rate >= 10
-    if enough and rate is not None and rate > _OFF_TARGET * live.false_reject_rate:
+    # While the threshold may still rise, `recalibrate` mends that with less ado.
+    if enough and rate is not None and rate > _OFF_TARGET * live.false_reject_rate and at_loosest(standing):
         return f"about {rate:.1%} of good parts are rejected"
     return None
 
@@ -124,22 +135,23 @@ def _gather(standing: Standing, keys: list[str], *, relearning: bool) -> tuple[M
         latest = Reading(scores[-LATEST:], local[-LATEST:])
         limit += max(float(np.median(latest.scores)) - approved.usual_score, 0)
         take("sampled", sampled.examples, torch.from_numpy(scores <= limit) & (sampled.accepted | relearning))
-    if rejects := standing.pictures("flagged", flagged):
-        alike = standing.yardstick(rejects.examples.features).scores <= limit
-        take("flagged", rejects.examples.only(torch.from_numpy(alike)))
+    rejects, live = standing.pictures("flagged", flagged), standing.activation.version
+    before = recent_set(store, engine, line, live) if standing.live.fusion != approved.fusion else None
+    for role, examples in {"flagged": rejects and rejects.examples, "learned before": before}.items():
+        if examples:
+            take(role, examples.only(torch.from_numpy(standing.yardstick(examples.features).scores <= limit)))
 
     first, *others = (examples for _, examples, _ in parts)
     pictures, roles = first.plus(*others), np.array([role for role, each, _ in parts for _ in each.names])
     good = torch.cat([good for *_, good in parts])
     if standing.defects:
         good &= ~_among(pictures.features, standing.defects.examples.features)
-    # Confirmed pictures and the rejects like them make one era, and so does each stretch of the samples.
-    eras = np.select([roles == "fitted", roles == "approved", roles == "sampled"], [0, 1, 3], 2)
-    eras[np.flatnonzero(roles == "sampled")[-LATEST:]] = 4
+    eras = np.array([_ERAS[role] for role in roles])
+    eras[np.flatnonzero(roles == "sampled")[-LATEST:]] = _ERAS["latest"]
     probes = stored_set(store, engine, line, version, "probes", approved.framing).features
     material = Material(
         pictures,
-        anchors=torch.from_numpy(eras < 2) & good,
+        anchors=torch.from_numpy(np.isin(roles, ["fitted", "approved"])) & good,
         confirmed=torch.from_numpy(roles == "confirmed") & good,
         sampled=torch.from_numpy(roles == "sampled"),
         good=good,
@@ -158,19 +170,16 @@ def _among(pictures: Features, defects: Features) -> Tensor:
     return (distances < _SAME * distances.median(1, keepdim=True).values).any(0).cpu()
 
 
-def _to_store(standing: Standing, material: Material, learned: Tensor) -> Examples:
-    """Some of what was learned and confirmed, and what earlier approvals made anchors of."""
-    numbers = (learned | material.confirmed).nonzero()[:, 0]
-    kept = material.pictures.only(numbers[evenly(len(numbers), _STORED)])
-    if carried := recent_set(
-        standing.store, standing.engine, standing.line, standing.activation.baseline_version
-    ):
-        kept = kept.plus(carried)
-    if len(kept.names) > _MOST_STORED:
-        kept = kept.only(
-            most_varied(kept.features.keys(kept.features.tokens[0].float().mean(0)), _MOST_STORED)
-        )
-    return kept if kept.names else material.pictures.only(material.anchors.nonzero()[0])
+def _to_store(material: Material, learned: Tensor) -> Examples:
+    """A varied choice of the good pictures that are not the fit's own, so that each variant keeps some."""
+    kept = material.pictures.only(
+        learned | (material.good & (material.anchors | material.confirmed) & (material.eras > 0))
+    )
+    return (
+        kept.only(most_varied(kept.features.own_keys(), _STORED))
+        if kept.names
+        else material.pictures.only(torch.arange(1))
+    )
 
 
 def _unchanged(reason: str) -> Result:

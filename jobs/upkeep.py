@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from normalworld.errors import StoreError
-from normalworld.jobs.feedback import LABELLED_PICTURES
 from normalworld.records import Result
 from normalworld.settings import Settings
-from normalworld.store.samples import Kind
+from normalworld.store.samples import limits
 from normalworld.store.store import Store
 
 
@@ -21,16 +20,12 @@ def compact(store: Store, settings: Settings) -> Result:
 
 
 def expire(store: Store, settings: Settings) -> Result:
-    limits: dict[Kind, int] = {
-        "sample": settings.token_sample,
-        "flagged": -(-settings.token_sample // 4),
-        "labelled": LABELLED_PICTURES,
-    }
+    kept = limits(settings.token_sample)
     samples = candidates = 0
 
     def expire_line(line: str) -> None:
         nonlocal samples, candidates
-        samples += sum(store.samples.expire(line, kind, keep) for kind, keep in limits.items())
+        samples += sum(store.samples.expire(line, kind, keep) for kind, keep in kept.items())
         for version in _replaced_candidates(store, line):
             store.models.discard(line, version)
             candidates += 1

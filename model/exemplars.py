@@ -23,7 +23,7 @@ NEIGHBOURS = 8
 _BANK_BYTES = 36 * 2**20
 _LEAST_BANK = 48
 # About a hundred for each channel. Fewer cost accuracy, more only time.
-_COVARIANCE_TOKENS = 36_000
+_COVARIANCE_TOKENS, _COVARIANCE_PICTURES = 36_000, 160
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
 _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
@@ -141,7 +141,7 @@ class Exemplars(Term):
         """The folds share one bank, in which a judge passes over a picture's own group."""
         device, dtype = good.tokens.device, good.tokens.dtype
         _, patches, channels = good.tokens.shape
-        probed = evenly(len(good), -(-_COVARIANCE_TOKENS // patches))
+        probed = evenly(len(good), min(-(-_COVARIANCE_TOKENS // patches), _COVARIANCE_PICTURES))
         probes = good.tokens[probed]
         centre = probes.mean((0, 1), dtype=torch.float32)
         keys = good.keys(centre)

@@ -41,6 +41,10 @@ class Features:
         cells = pooling(self.grid, _KEY_GRID, self.tokens.device)
         return torch.cat([(cells @ part.float() - centre).flatten(1) for part in self.tokens.split(64)])
 
+    def own_keys(self) -> Tensor:
+        """Keys by which these pictures can be compared with each other."""
+        return self.keys(self.tokens[0].float().mean(0))
+
     def packed(self, picture: int) -> Tensor:
         """A picture's class token and then its patches, in float16 on the host."""
         return torch.cat([self.class_token[picture, None], self.tokens[picture]]).half().cpu()

@@ -7,7 +7,6 @@ from normalworld.messages import key_of
 from normalworld.records import Event
 from normalworld.store.disk import store_errors
 from normalworld.store.journal import Journal
-from normalworld.store.spans import Span, live_spans
 
 # A line and the name of an alert.
 Place = tuple[str | None, str | None]
@@ -30,7 +29,7 @@ class Alerts:
 
     def __init__(self, events: Journal[Event]) -> None:
         self._events = events
-        self._known: tuple[list[Span], _State] = [], _State({}, {})
+        self._known: tuple[object, _State] = None, _State({}, {})
 
     def current(self) -> dict[Place, Alert]:
         """The open alerts by line and name, oldest first."""
@@ -56,8 +55,8 @@ class Alerts:
     @store_errors()
     def _state(self) -> _State:
         """The journal is read again only if its files have changed."""
-        spans, (known, state) = live_spans(self._events.log._folder), self._known
-        if spans == known:
+        files, (known, state) = self._events.log.state(), self._known
+        if files == known:
             return state
         alerts, cleared = state = _State({}, {})
         for event in self._events.read():
@@ -69,7 +68,7 @@ class Alerts:
             elif event.kind == "cleared":
                 alerts.pop(place, None)
                 cleared[place] = event.key
-        self._known = spans, state
+        self._known = files, state
         return state
 
     def _follow(self, line: str | None, name: str, **what: Any) -> None:

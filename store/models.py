@@ -101,7 +101,7 @@ class Models:
     def discard(self, line: str, version: int) -> None:
         """Remove a version that was never live. The newest stays, so that no number is used twice."""
         if version >= max(self.versions(line)) or any(each.version == version for each in self.history(line)):
-            raise StoreError(f"version {version} of line {line!r} has been live or is the newest, so it stays")
+            raise StoreError(f"version {version} of line {line!r} stays: it was live, or is the newest")
         self._disk.prepare()
         folder = self._version(line, version)
         with self._disk.draft("discarded") as draft, suppress(FileNotFoundError):

@@ -26,6 +26,9 @@ Kind = Literal["sample", "flagged", "labelled"]
 
 log = logging.getLogger(__name__)
 
+# The pictures of this many of a line's latest labels are kept.
+LABELLED_PICTURES = 500
+
 _NAME = re.compile(
     r"(?P<number>\d{12})-(?P<key>[0-9a-f]{32})\.parquet((?P<marker>\.expired)|(?P<lost>\.lost))?"
 )
@@ -49,6 +52,11 @@ class Sample:
     tokens: bytes
     # A small encoded picture.
     picture: bytes
+
+
+def limits(token_sample: int) -> dict[Kind, int]:
+    """How many samples of each kind a line keeps."""
+    return {"flagged": -(-token_sample // 4), "sample": token_sample, "labelled": LABELLED_PICTURES}
 
 
 class Samples:

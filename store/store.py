@@ -59,7 +59,7 @@ class Store:
         """A reader of what is added to `inspections` or a journal."""
         from normalworld.store.tail import Tail
 
-        return Tail(self.root / log, columns)
+        return Tail(self._disk, log, columns)
 
     @store_errors()
     def commits(self, log: str) -> int:

@@ -2,13 +2,13 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from normalworld.store import parquet
-from normalworld.store.disk import store_errors
+from normalworld.store.disk import Disk, store_errors
+from normalworld.store.salvage import mending
 from normalworld.store.spans import ATTEMPTS, Span, live_spans
 
 # A reader that is further behind than this skips the older rows.
@@ -16,8 +16,9 @@ MOST_ROWS = 200_000
 
 
 class Tail:
-    def __init__(self, folder: Path, columns: Sequence[str]) -> None:
-        self._folder = folder
+    def __init__(self, disk: Disk, log: str, columns: Sequence[str]) -> None:
+        self._disk = disk
+        self._folder = disk.root / log
         self._columns = ["key", *columns]
         self._commit = -1
         self._key: str | None = None
@@ -27,8 +28,8 @@ class Tail:
         """The rows since the last call, in order, or None if there are none."""
         for _ in range(ATTEMPTS - 1):
             with suppress(FileNotFoundError):  # The file was merged into another.
-                return self._read()
-        return self._read()
+                return mending(self._disk, self._read)
+        return mending(self._disk, self._read)
 
     def _read(self) -> pa.Table | None:
         spans = [span for span in live_spans(self._folder) if span.last > self._commit]

@@ -8,10 +8,9 @@ import confluent_kafka
 import pytest
 from command_support import wait_until
 from jobs_support import add_version, commission, open_alerts, running
-from pydantic import SecretStr
 from test_store_support import decision, rows
 
-from normalworld.errors import SettingsError, TransportError
+from normalworld.errors import TransportError
 from normalworld.jobs import watch
 from normalworld.jobs.feedback_topic import take_feedback
 from normalworld.jobs.herald import Herald, clear_removed, destinations
@@ -137,13 +136,6 @@ def test_a_webhook_that_does_not_answer_is_given_up_for_now(hook, store, monkeyp
     hook.answering.clear()
     with pytest.raises(TransportError, match=r"cannot be reached \(TimeoutError\)"):
         herald(hook.settings, store).deliver()
-
-
-@pytest.mark.parametrize("address", ["s3cret", "file:s3cret", "http:///s3cret", "http://127.0.0.1:s3cret"])
-def test_a_webhook_that_is_no_web_address_is_refused_without_being_quoted(address):
-    with pytest.raises(SettingsError, match="http://") as caught:
-        webhook.target(SecretStr(address))
-    assert "s3cret" not in str(caught.value)
 
 
 def test_the_alert_of_a_destination_goes_with_its_setting(hook, store):

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import SecretStr
 
-from normalworld.errors import SettingsError, TransportError
+from normalworld.errors import TransportError
 from normalworld.records import Event
 
 TIMEOUT_SECONDS = 10.0
@@ -29,13 +29,7 @@ def target(webhook: SecretStr) -> tuple[str, dict[str, str]]:
         webhook.get_secret_value(),
         {"Content-Type": "application/json", "User-Agent": "normalworld"},
     )
-    try:
-        parts = urlsplit(text)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not all("!" <= character <= "~" for character in text):
-        raise SettingsError("webhook: give an http:// or https:// address, in ASCII and without spaces")
+    parts = urlsplit(text)
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"

@@ -16,18 +16,13 @@ from normalworld.model.calibration import NEAR_MISS
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features
 from normalworld.settings import Settings
-from normalworld.store.samples import Kind, Sample, Samples
+from normalworld.store.samples import Kind, Sample, Samples, limits
 
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 64
 # A worker keeps this many of a line's pictures in a row before the pace applies: enough for a refit.
 _BURST = 200
-
-
-class _Allowance(NamedTuple):
-    seconds_between: float
-    keep: int
 
 
 class _Offer(NamedTuple):
@@ -41,10 +36,11 @@ class Sampler:
     def __init__(self, samples: Samples, settings: Settings) -> None:
         self._samples = samples
         # Tokens are 440 KB a picture, so the pace also bounds the wear on the disk.
-        self._allowances: dict[Kind, _Allowance] = {
-            "flagged": _Allowance(settings.sample_seconds / 10, -(-settings.token_sample // 4)),
-            "sample": _Allowance(settings.sample_seconds, settings.token_sample),
+        self._pace: dict[Kind, float] = {
+            "flagged": settings.sample_seconds / 10,
+            "sample": settings.sample_seconds,
         }
+        self._keep = limits(settings.token_sample)
         # For each line and kind, the time by which all that has been taken is earned.
         self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._lock = threading.Lock()
@@ -56,7 +52,7 @@ class Sampler:
         assert decision.score is not None
         assert decision.threshold is not None
         flagged = decision.score > decision.threshold - NEAR_MISS
-        for kind in self._allowances:
+        for kind in self._pace:
             if (flagged or kind == "sample") and self._take(decision.line, kind):
                 self._offers.put(_Offer(decision, kind, pixels, batch.packed(index)))
 
@@ -66,7 +62,7 @@ class Sampler:
             self._writer.join()
 
     def _take(self, line: str | None, kind: Kind) -> bool:
-        now, (pace, keep) = time.monotonic(), self._allowances[kind]
+        now, pace, keep = time.monotonic(), self._pace[kind], self._keep[kind]
         with self._lock:
             earned_by = max(self._earned_by.get((line, kind), now), now) + pace
             if not keep or earned_by - now > _BURST * pace or self._offers.qsize() >= _MOST_WAITING:
@@ -84,7 +80,7 @@ class Sampler:
                 by_kind[offer.kind].append(_sample(offer))
             for kind, samples in by_kind.items():
                 try:
-                    self._samples.add(samples, keep=self._allowances[kind].keep)
+                    self._samples.add(samples, keep=self._keep[kind])
                 except StoreError as error:
                     log.warning("The tokens of %d pictures were not kept: %s", len(samples), error)
             if any(offer is None for offer in offers):
