@@ -109,9 +109,18 @@ def tags(given: list[str] | None) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
+class _Wakeful(threading.Event):
+    """A signal may reach any thread, but Python handles it only once the main thread wakes."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        while timeout is None and not super().wait(0.2):
+            pass
+        return super().wait(timeout)
+
+
 def stop_on_signal() -> threading.Event:
     """An event that Ctrl-C or SIGTERM sets. A second signal ends the process at once."""
-    stop = threading.Event()
+    stop = _Wakeful()
 
     def handle(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)

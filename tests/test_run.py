@@ -4,6 +4,8 @@ import json
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 
 import av
@@ -77,6 +79,16 @@ def test_run_refuses_a_mistake_before_it_stores_anything(
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     assert message in normalworld("run", *arguments, "--port", 0).refusal
     assert Store(tray_store).query("FROM inspections").num_rows == 0
+
+
+def test_a_signal_that_reaches_another_thread_still_ends_the_wait():
+    code = """
+import signal, threading
+from normalworld.cli.options import stop_on_signal
+stop = stop_on_signal()
+threading.Timer(0.1, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+print(stop.wait())"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"True\n"
 
 
 def test_a_port_in_use_is_named(start):
