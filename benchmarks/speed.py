@@ -129,7 +129,7 @@ def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[st
         targets.at_least(f"`{preset}` against the plain loop", rates[preset] / plain, 2)
     table(["1 Mpx JPEG, pictures a second", "file to stored verdict", "plain loop, file to tokens"], rows)
     if bench.on_gpu and "default" in rates:
-        together = {count: bench.shared_rate(bench.line("default"), count, 6000) for count in (2, 4, 6)}
+        together = {count: bench.shared_rate(bench.line("default"), count, 3000) for count in (4, 6)}
         table(
             ["processes on one card", "a second"], ([str(n), f"{rate:,.0f}"] for n, rate in together.items())
         )

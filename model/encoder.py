@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import Dense, attend
+from normalworld.model.kernels import Dense, attend, normalise
 from normalworld.model.weights import Weights
 
 PATCH = 14
@@ -26,8 +26,13 @@ _PIXEL_CENTRE = 128
 _PADDING = (0, 4)
 
 
-def _norm(tokens: Tensor) -> Tensor:
-    return functional.layer_norm(tokens, tokens.shape[-1:], eps=_NORM_EPSILON)
+def _norm(tokens: Tensor, scale: Tensor | None = None) -> Tensor:
+    return normalise(tokens, scale, _NORM_EPSILON)
+
+
+def _centred(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens are only ever read through a norm, so what is added to them may as well have a mean of 0."""
+    return weight - weight.mean(0), bias - bias.mean()
 
 
 class Block:
@@ -45,7 +50,7 @@ class Block:
                 linear(name),
                 weights.tensors[f"encoder.layer.{index}.{layer_scale}.lambda1"],
             )
-            return Dense(weight * scale[:, None], bias * scale, like)
+            return Dense(*_centred(weight * scale[:, None], bias * scale), like)
 
         self._heads = weights.heads
         query, key, value = (linear(f"attention.attention.{name}") for name in ("query", "key", "value"))
@@ -83,7 +88,7 @@ class Encoder:
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
         bias = bias + (kernel * (_PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
         # Scaled by 128 / 255, not 1 / 255: smaller weights would underflow in float16.
-        self._embed = Dense(functional.pad(kernel.flatten(1), _PADDING) * (_PIXEL_CENTRE / 255), bias, like)
+        self._embed = Dense(*_centred(functional.pad(kernel.flatten(1), _PADDING) * (_PIXEL_CENTRE / 255), bias), like)
         self.digest = weights.digest()
 
     def positions(self, rows: int, columns: int) -> Tensor:
@@ -91,7 +96,8 @@ class Encoder:
         side = math.isqrt(len(self._positions) - 1)
         grid = self._positions[1:].T.reshape(1, -1, side, side)
         grid = functional.interpolate(grid, (rows, columns), mode="bicubic")
-        return torch.cat([self._class_token + self._positions[:1], grid[0].flatten(1).T]).to(self._scale)
+        codes = torch.cat([self._class_token + self._positions[:1], grid[0].flatten(1).T])
+        return (codes - codes.mean(1, keepdim=True)).to(self._scale)
 
     def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> list[Tensor]:
         """Bytes (batch, height, width, 3) to tokens (batch, 1 + patches, channel) after each layer asked."""
@@ -104,6 +110,6 @@ class Encoder:
             tokens = block(tokens)
             if number in layers:
                 outputs.append(
-                    functional.layer_norm(tokens, tokens.shape[-1:], self._scale, self._shift, _NORM_EPSILON)
+                    _norm(tokens, self._scale).add_(self._shift)
                 )
         return outputs

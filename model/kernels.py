@@ -32,6 +32,13 @@ class Dense:
         return functional.gelu(rows) if self._gelu else rows
 
 
+def normalise(rows: Tensor, scale: Tensor | None, epsilon: float) -> Tensor:
+    """Of rows with a mean of 0, for which the two norms agree. Each device has a quick kernel for one."""
+    if rows.is_cuda:
+        return functional.rms_norm(rows, rows.shape[-1:], scale, epsilon)
+    return functional.layer_norm(rows, rows.shape[-1:], scale, eps=epsilon)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attention from (batch, head, token, channel) to (batch, token, head x channel), for a scaled query."""
     if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _MOST_PLAIN_TOKENS:
