@@ -7,7 +7,7 @@ from typing import cast
 
 import typer
 
-from normalworld.cli import data, jobs, lines, serving, stream, versions
+from normalworld.cli import data, jobs, lines, serving, stream, upkeep, versions
 from normalworld.cli.output import complain, start_log
 from normalworld.errors import NormalworldError
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (lines, serving, versions, jobs, stream, data):
+for module in (serving, lines, versions, jobs, stream, data, upkeep):
     for command in module.COMMANDS:
         app.command()(command)
 
