@@ -42,7 +42,7 @@ function draw(box) {
   const axis = { stroke: colour("faint"), grid: { stroke: colour("rule"), width: 1 }, ticks: { show: false } };
   const series = chart.series.map(({ label, style, tone }) => ({
     label,
-    class: label ? "" : "unnamed",
+    class: label ? null : "unnamed",
     stroke: colour(tone),
     value: (_, value) => figure(value),
     ...STYLES[style](colour(tone)),
