@@ -45,9 +45,16 @@ _PATIENCE_SECONDS = 300
 _EXCUSE = re.compile(r"Error: (cannot (connect|set up|find)|.*(No space|Read-only|filled the device))")
 _PROCESSES = multiprocessing.get_context("forkserver")
 # Imported once, so that a worker starts in a fraction of a second.
-_PROCESSES.set_forkserver_preload(
-    ["__main__", "normalworld.api.inspector", "normalworld.jobs.watch", "normalworld.store.logs"]
+_PRELOADED = (
+    "api.inspector",
+    "cli.main",
+    "console.monitor",
+    "jobs.runs",
+    "jobs.watch",
+    "store.logs",
+    "transport.kafka",
 )
+_PROCESSES.set_forkserver_preload([f"normalworld.{name}" for name in _PRELOADED])
 
 
 class Plant:
@@ -76,7 +83,8 @@ class Plant:
         }
         settings = self.settings = tiny.commission_lines(self._folder, LINES).model_copy(update=changes)
         (self._folder / "sitecustomize.py").write_text(SITE_CUSTOMISATION)
-        self._variables = tiny.variables(settings) | {"PYTHONPATH": str(self._folder), "OMP_NUM_THREADS": "1"}
+        path = os.pathsep.join(filter(None, [str(self._folder), os.environ.get("PYTHONPATH")]))
+        self._variables = tiny.variables(settings) | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
         enter, transport = self._closing.enter_context, KafkaTransport(settings)
         self.store = enter(Store(settings.store))
         self._sender = enter(transport.sender())
@@ -209,6 +217,7 @@ class Plant:
     def _start(self, target: Callable[..., None], *arguments: object) -> BaseProcess:
         name = f"{target.__name__}-{next(self._numbers)}"
         log = self._folder / f"{name}.log"
+        log.touch()
         process = _PROCESSES.Process(
             target=target, args=(self._variables, log, self._trap, *arguments), name=name
         )
