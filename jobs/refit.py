@@ -36,7 +36,7 @@ _ERAS = {
 }
 # Besides scores that have moved, reasons to refit are false rejects at this many times their rate, and a
 # model of fewer pictures than this, if the new one gains so much on the challenge set.
-_OFF_TARGET, _FEW_PICTURES, _GAIN = 1.5, 80, 0.3
+_OFF_TARGET, _FEW_PICTURES, _GAIN = 1.5, 60, 0.3
 # So many of the learned pictures are stored for the next refit. An approval makes anchors of them.
 _STORED = 48
 # Pictures this much nearer to each other than to the typical other one are the same picture.

@@ -45,7 +45,7 @@ class Term(ABC):
     def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
         """The term, and a judge for each fold. A group's fold is its number modulo `FOLDS`.
 
-        Pictures with different numbers in `eras` may have been taken in different light, or of other variants.
+        Pictures with different numbers in `eras` may be of different light, or of other variants.
         """
         folds = (cls.fit(good[seen], groups[seen]) for seen in outside_folds(groups))
         return cls.fit(good, groups), [fold.judge for fold in folds]

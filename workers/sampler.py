@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from normalworld.errors import StoreError
 from normalworld.images import Pixels, to_jpeg
 from normalworld.messages import Decision
 from normalworld.model.calibration import NEAR_MISS
@@ -44,11 +43,11 @@ class Sampler:
         # For each line and kind, the time by which all that has been taken is earned.
         self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._lock = threading.Lock()
-        self._offers: queue.SimpleQueue[_Offer | None] = queue.SimpleQueue()
+        self._offers: queue.Queue[_Offer | None] = queue.Queue(_MOST_WAITING)
         self._writer = threading.Thread(target=self._run, name="sampler", daemon=True)
 
     def offer(self, decision: Decision, pixels: Pixels, batch: Features, index: int) -> None:
-        """Keep a scored picture if its line has an allowance left and the disk keeps up."""
+        """Keep a scored picture if its line has an allowance left and the disk keeps up. With no pace, wait for it."""
         assert decision.score is not None
         assert decision.threshold is not None
         flagged = decision.score > decision.threshold - NEAR_MISS
@@ -65,7 +64,7 @@ class Sampler:
         now, pace, keep = time.monotonic(), self._pace[kind], self._keep[kind]
         with self._lock:
             earned_by = max(self._earned_by.get((line, kind), now), now) + pace
-            if not keep or earned_by - now > _BURST * pace or self._offers.qsize() >= _MOST_WAITING:
+            if not keep or earned_by - now > _BURST * pace or (pace and self._offers.full()):
                 return False
             self._earned_by[line, kind] = earned_by
             if self._writer.ident is None:
@@ -77,11 +76,11 @@ class Sampler:
             offers = [self._offers.get(), *(self._offers.get() for _ in range(self._offers.qsize()))]
             by_kind = defaultdict(list)
             for offer in filter(None, offers):
-                by_kind[offer.kind].append(_sample(offer))
+                by_kind[offer.kind].append(offer)
             for kind, samples in by_kind.items():
                 try:
-                    self._samples.add(samples, keep=self._keep[kind])
-                except StoreError as error:
+                    self._samples.add([*map(_sample, samples)], keep=self._keep[kind])
+                except Exception as error:  # Verdicts go on, and may be waiting for this thread.
                     log.warning("The tokens of %d pictures were not kept: %s", len(samples), error)
             if any(offer is None for offer in offers):
                 return
