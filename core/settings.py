@@ -216,7 +216,7 @@ class Settings(Section):
     log_format: Literal["text", "json"] = "text"
 
     device: Annotated[str, AfterValidator(_check_device)] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     # A folder with the encoders, for plants that cannot reach the model hub.
     weights: UserPath | None = None
 

@@ -6,17 +6,18 @@ layer scale, the scale of attention) is folded into that product when the weight
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import Dense, attend, normalise
+from normalworld.model.kernels import Dense, NormedBytes, NormedDense, attend, normalise
 from normalworld.model.weights import Weights
 
 PATCH = 14
-_NORM_EPSILON = 1e-6
 # The ImageNet statistics that DINOv2 was trained with.
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
 _PIXEL_STD = (0.229, 0.224, 0.225)
@@ -26,17 +27,38 @@ _PIXEL_CENTRE = 128
 _PADDING = (0, 4)
 
 
-def _norm(tokens: Tensor, scale: Tensor | None = None) -> Tensor:
-    return normalise(tokens, scale, _NORM_EPSILON)
+class _Stream(NamedTuple):
+    """How tokens are held from block to block. They are only read through norms, which leaves a choice.
 
+    Their mean is taken off, so that a cheaper norm serves. For products in bytes they are also turned, which
+    spreads DINOv2's few huge channels over all, so that one fixed step suits every picture.
+    """
 
-def _centred(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens are only ever read through a norm, so what is added to them may as well have a mean of 0."""
-    return weight - weight.mean(0), bias - bias.mean()
+    basis: Tensor  # held channel, true channel
+    like: Tensor
+    in_bytes: bool
+
+    @classmethod
+    def of(cls, channels: int, like: Tensor, in_bytes: bool) -> Self:
+        basis = torch.eye(channels) - 1 / channels
+        if in_bytes:
+            # Two orthonormal bases of the tokens with a mean of 0. RandomState's numbers never change.
+            drawn = torch.from_numpy(np.random.RandomState(0).randn(2, channels, channels - 1)).float()
+            held, true = torch.linalg.qr(basis @ drawn).Q
+            basis = held @ true.T
+        return cls(basis, like, in_bytes)
+
+    def writer(self, weight: Tensor, bias: Tensor) -> Dense:
+        return Dense(self.basis @ weight, self.basis @ bias, self.like)
+
+    def reader(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> NormedDense | NormedBytes:
+        return (NormedBytes if self.in_bytes else NormedDense)(
+            weight @ self.basis.T, bias, self.like, gelu=gelu
+        )
 
 
 class Block:
-    def __init__(self, weights: Weights, index: int, like: Tensor) -> None:
+    def __init__(self, weights: Weights, index: int, stream: _Stream) -> None:
         def linear(name: str) -> tuple[Tensor, Tensor]:
             prefix = f"encoder.layer.{index}.{name}"
             return weights.tensors[f"{prefix}.weight"], weights.tensors[f"{prefix}.bias"]
@@ -46,41 +68,45 @@ class Block:
             return weight * scale, bias + weight @ shift
 
         def before_scale(name: str, layer_scale: str) -> Dense:
-            (weight, bias), scale = (
-                linear(name),
-                weights.tensors[f"encoder.layer.{index}.{layer_scale}.lambda1"],
-            )
-            return Dense(*_centred(weight * scale[:, None], bias * scale), like)
+            weight, bias = linear(name)
+            scale = weights.tensors[f"encoder.layer.{index}.{layer_scale}.lambda1"]
+            return stream.writer(weight * scale[:, None], bias * scale)
 
         self._heads = weights.heads
         query, key, value = (linear(f"attention.attention.{name}") for name in ("query", "key", "value"))
         sharpness = (len(query[1]) / weights.heads) ** -0.5
         joined = (torch.cat([q * sharpness, k, v]) for q, k, v in zip(query, key, value, strict=True))
-        self._qkv = Dense(*after_norm("norm1", *joined), like)
+        self._qkv = stream.reader(*after_norm("norm1", *joined))
         self._mix = before_scale("attention.output.dense", "layer_scale1")
-        self._widen = Dense(*after_norm("norm2", *linear("mlp.fc1")), like, gelu=True)
+        self._widen = stream.reader(*after_norm("norm2", *linear("mlp.fc1")), gelu=True)
         self._narrow = before_scale("mlp.fc2", "layer_scale2")
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        query, key, value = self._qkv(_norm(tokens)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        tokens = tokens + self._mix(attend(query, key, value))
-        return tokens + self._narrow(self._widen(_norm(tokens)))
+        query, key, value = self._qkv(tokens).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        tokens = self._mix(attend(query, key, value)).add_(tokens)
+        return self._narrow(self._widen(tokens)).add_(tokens)
 
 
 class Encoder:
     def __init__(
-        self, weights: Weights, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+        self,
+        weights: Weights,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        *,
+        in_bytes: bool = False,
     ) -> None:
-        like = torch.empty(0, device=device, dtype=dtype)
+        """With `in_bytes`, the two products of each block that follow a norm are in 8-bit integers."""
         try:
-            self.blocks = [Block(weights, index, like) for index in range(weights.depth)]
+            scale, shift = (weights.tensors[f"layernorm.{name}"] for name in ("weight", "bias"))
+            self._stream = stream = _Stream.of(
+                len(scale), torch.empty(0, device=device, dtype=dtype), in_bytes
+            )
+            self.blocks = [Block(weights, index, stream) for index in range(weights.depth)]
             kernel = weights.tensors["embeddings.patch_embeddings.projection.weight"]
             bias = weights.tensors["embeddings.patch_embeddings.projection.bias"]
             self._class_token = weights.tensors["embeddings.cls_token"][0]
             self._positions = weights.tensors["embeddings.position_embeddings"][0]
-            self._scale, self._shift = (
-                weights.tensors[f"layernorm.{n}"].to(like) for n in ("weight", "bias")
-            )
         except KeyError as missing:
             raise WeightsError(
                 f"the weights are no DINOv2 of {weights.depth} layers: {missing} is missing"
@@ -88,7 +114,8 @@ class Encoder:
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
         bias = bias + (kernel * (_PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
         # Scaled by 128 / 255, not 1 / 255: smaller weights would underflow in float16.
-        self._embed = Dense(*_centred(functional.pad(kernel.flatten(1), _PADDING) * (_PIXEL_CENTRE / 255), bias), like)
+        self._embed = stream.writer(functional.pad(kernel.flatten(1), _PADDING) * (_PIXEL_CENTRE / 255), bias)
+        self._finish = Dense(scale[:, None] * stream.basis.T, shift, stream.like)
         self.digest = weights.digest()
 
     def positions(self, rows: int, columns: int) -> Tensor:
@@ -97,10 +124,10 @@ class Encoder:
         grid = self._positions[1:].T.reshape(1, -1, side, side)
         grid = functional.interpolate(grid, (rows, columns), mode="bicubic")
         codes = torch.cat([self._class_token + self._positions[:1], grid[0].flatten(1).T])
-        return (codes - codes.mean(1, keepdim=True)).to(self._scale)
+        return (codes @ self._stream.basis.T).to(self._stream.like)
 
-    def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        """Bytes (batch, height, width, 3) to tokens (batch, 1 + patches, channel) after each layer asked."""
+    def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """From bytes (batch, height, width, 3), the mean of the layers' patches and the last's class token."""
         batch, height, width, _ = pixels.shape
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
         patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(positions.dtype) / _PIXEL_CENTRE - 1
@@ -109,7 +136,6 @@ class Encoder:
         for number, block in enumerate(self.blocks[: max(layers)], start=1):
             tokens = block(tokens)
             if number in layers:
-                outputs.append(
-                    _norm(tokens, self._scale).add_(self._shift)
-                )
-        return outputs
+                outputs.append(normalise(tokens))
+        mean = sum(outputs[1:], outputs[0])[:, 1:] / len(outputs)
+        return self._finish(mean), self._finish(outputs[-1][:, 0].contiguous())

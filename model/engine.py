@@ -29,23 +29,22 @@ class Extractor:
     layers: Sequence[int]
 
     def __call__(self, pixels: Tensor) -> Features:
-        outputs = self.encoder(pixels, self.positions, self.layers)
-        patches = sum((output[:, 1:] for output in outputs[1:]), outputs[0][:, 1:]) / len(outputs)
-        return Features(pixels, patches, outputs[-1][:, 0].clone())
+        return Features(pixels, *self.encoder(pixels, self.positions, self.layers))
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.device = _choose_device(settings.device)
-        precision = _choose_precision(self.device) if settings.precision == "auto" else settings.precision
-        self.dtype: torch.dtype = getattr(torch, precision)
+        precision = _choose_precision(self.device, settings.precision)
+        self._in_bytes = precision == "int8"
+        self.dtype: torch.dtype = getattr(torch, _cpu_floats() if self._in_bytes else precision)
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         self.batch_size = settings.batch_size or (GPU_BATCH if cuda else threads)
-        self.name = f"{self.device.type} {precision}"
+        self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self._in_bytes
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
         hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
-        log.info("Scoring on %s in %s", hardware, precision)
+        log.info("Scoring on %s in %s", hardware, self.name.partition(" ")[2])
 
     def backbone(self, preset: Preset) -> Backbone:
         digest = self._encoder(preset.encoder, max(preset.layers)).digest
@@ -79,7 +78,7 @@ class Engine:
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:
             self._encoders[name, depth] = Encoder(
-                load_weights(name, depth, self.weights), self.device, self.dtype
+                load_weights(name, depth, self.weights), self.device, self.dtype, in_bytes=self._in_bytes
             )
         return self._encoders[name, depth]
 
@@ -93,8 +92,18 @@ def _choose_device(asked: str) -> torch.device:
     return device
 
 
-def _choose_precision(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "float16"
+def _choose_precision(device: torch.device, asked: str) -> str:
+    # Without VNNI, sums of products of bytes overflow.
+    takes_bytes = device.type == "cpu" and any(
+        map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))
+    )
+    if asked == "int8" and not takes_bytes:
+        raise SettingsError("the precision int8 needs an x86 CPU with VNNI as the device")
+    if asked != "auto":
+        return asked
+    return "int8" if takes_bytes else "float16" if device.type == "cuda" else _cpu_floats()
+
+
+def _cpu_floats() -> str:
     # Without these instructions torch emulates bfloat16, which is slower than float32.
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"

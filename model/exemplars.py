@@ -213,7 +213,9 @@ class Exemplars(Term):
         leftovers = self._leftovers(features.tokens, *_nearest(distances))
         whitened = leftovers.flatten(1, 2) @ self.whitenings.to(leftovers.dtype)
         lengths = torch.linalg.vector_norm(whitened, dim=2, dtype=torch.float32)
-        in_place, anywhere = lengths.square().view(2, len(features), -1) * (self.importance / whitened.shape[2])
+        in_place, anywhere = lengths.square().view(2, len(features), -1) * (
+            self.importance / whitened.shape[2]
+        )
         return {
             "exemplar": _worst(_smoothed(in_place, features.grid), _EXEMPLAR_SHARE),
             "memory": _worst(anywhere, _MEMORY_SHARE),

@@ -1,12 +1,15 @@
-"""The encoder's two heavy steps, each by the fastest route that torch has for the device."""
+"""The encoder's heavy steps, each by the fastest route that torch has for the device."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+_NORM_EPSILON = 1e-6
 # Above this many tokens, the matrix of attention weights is too large to write out.
 _MOST_PLAIN_TOKENS = 1400
 _TYPICAL_ROWS = 1024
+# A byte holds normalised values up to four standard deviations either side of its middle.
+_MIDDLE, _LEVELS_PER_UNIT = 128, 32
 
 
 class Dense:
@@ -21,8 +24,9 @@ class Dense:
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._packed:
-            after = ("gelu", (), "none") if self._gelu else ("none", (), "")
-            output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self._weight, self._bias, *after)
+            output: Tensor = torch.ops.mkldnn._linear_pointwise(
+                rows, self._weight, self._bias, *_then(self._gelu)
+            )
             return output
         if self._gelu and rows.is_cuda:
             # cuBLAS applies GELU (by tanh, within float16's rounding) before it writes the product out.
@@ -32,11 +36,41 @@ class Dense:
         return functional.gelu(rows) if self._gelu else rows
 
 
-def normalise(rows: Tensor, scale: Tensor | None, epsilon: float) -> Tensor:
+class NormedDense(Dense):
+    """`normalise`, and then a linear layer."""
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return super().__call__(normalise(rows))
+
+
+class NormedBytes:
+    """The same in 8-bit integers, on a CPU. No channel of the rows may be far larger than the others."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, like: Tensor, *, gelu: bool = False) -> None:
+        self._steps = weight.abs().amax(1).clamp(min=1e-12) / 127
+        levels = (weight / self._steps[:, None]).round().to(torch.int8)
+        self._weight = torch.ops.onednn.qlinear_prepack(levels, [_TYPICAL_ROWS, weight.shape[1]])
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        self._to_levels = [like.new_full(weight.shape[1:], each) for each in (_LEVELS_PER_UNIT, _MIDDLE)]
+        # The bias takes the middle level off again, which spares oneDNN doing so for each product.
+        self._bias, self._gelu = bias - levels.sum(1) * self._steps * (_MIDDLE / _LEVELS_PER_UNIT), gelu
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        scale, shift = self._to_levels
+        levels = functional.layer_norm(rows, rows.shape[-1:], scale, shift, _NORM_EPSILON)
+        output: Tensor = torch.ops.onednn.qlinear_pointwise(
+            *(levels.clamp_(0, 255).round_().to(torch.uint8), 1 / _LEVELS_PER_UNIT, 0),
+            *(self._weight, self._steps, self._zeros, self._bias),
+            *(1.0, 0, rows.dtype),
+            *_then(self._gelu),
+        )
+        return output
+
+
+def normalise(rows: Tensor) -> Tensor:
     """Of rows with a mean of 0, for which the two norms agree. Each device has a quick kernel for one."""
-    if rows.is_cuda:
-        return functional.rms_norm(rows, rows.shape[-1:], scale, epsilon)
-    return functional.layer_norm(rows, rows.shape[-1:], scale, eps=epsilon)
+    norm = functional.rms_norm if rows.is_cuda else functional.layer_norm
+    return norm(rows, rows.shape[-1:], eps=_NORM_EPSILON)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -48,6 +82,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mixed = torch.stack([(q @ k.T).softmax(1) @ v for q, k, v in heads], dim=1)
         return mixed.unflatten(1, query.shape[:2]).transpose(0, 1).flatten(2)
     return functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).flatten(2)
+
+
+def _then(gelu: bool) -> tuple[str, tuple[()], str]:
+    return ("gelu", (), "none") if gelu else ("none", (), "")
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:

@@ -26,6 +26,7 @@ def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
     def narrow(_: int) -> None:
         torch.get_num_threads()  # a thread's first call takes over the process's number
         torch.set_num_threads(1)
+        torch.set_flush_denormal(True)  # a softmax gives many, and they are slow
         all_started.wait()
 
     pool = ThreadPoolExecutor(count, name)

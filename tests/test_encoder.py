@@ -7,8 +7,12 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoModel
 
 from normalworld.errors import WeightsError
+from normalworld.images import Framing, decode
 from normalworld.model.encoder import Encoder
+from normalworld.model.engine import Engine
 from normalworld.model.weights import load_weights
+from normalworld.producers.simulated import PackingLine
+from normalworld.settings import Settings
 
 SMALL = "facebook/dinov2-small"
 
@@ -21,10 +25,24 @@ def test_tokens_are_those_of_transformers_at_any_layer_and_shape():
     normalised = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     with torch.no_grad():
         hidden = reference(normalised.permute(0, 3, 1, 2), output_hidden_states=True)
-        expected = [reference.layernorm(hidden.hidden_states[4]), hidden.last_hidden_state]
+        last = hidden.last_hidden_state
+        expected = (reference.layernorm(hidden.hidden_states[4]) + last)[:, 1:] / 2, last[:, 0]
     encoder = Encoder(load_weights(SMALL, 12, None))
     for ours, theirs in zip(encoder(pixels, encoder.positions(5, 9), (4, 12)), expected, strict=True):
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no VNNI")
+def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_pictures():
+    drawn = decode(PackingLine().picture(0), Framing(width=168, height=126, aspects=(1.3, 1.4)))
+    noise = torch.randint(256, drawn.shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pixels, weights = torch.stack([torch.tensor(drawn), noise, noise * 0 + 255]), load_weights(SMALL, 8, None)
+    exact, rounded = (
+        encoder(pixels, encoder.positions(9, 12), (4, 6, 8))[0]
+        for encoder in (Encoder(weights), Encoder(weights, in_bytes=True))
+    )
+    assert not torch.equal(exact, rounded)
+    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > 0.995
 
 
 def test_layers_past_the_last_one_used_are_not_even_loaded():
