@@ -19,7 +19,7 @@ from normalworld.recipe import Recipe
 from normalworld.settings import JobSettings, Settings
 
 LINE = "demo"
-_TRAY_SECONDS = 0.5
+_TRAY_SECONDS, _DEFECTS = 0.5, 0.03
 # Soon enough to be seen at work.
 _JOBS = JobSettings(drift_minutes=0.25, recalibrate_minutes=3, refit_minutes=10)
 _OF_THE_MACHINE = ("device", "precision", "weights", "batch_size", "console")
@@ -55,7 +55,8 @@ class Demo:
     def __init__(self, inspector: Inspector, seed: int) -> None:
         self.inspector = inspector
         self._seed = seed
-        self._trays = PackingLine(2 * seed + 1).images(LINE)
+        self._trays = PackingLine(2 * seed + 1)
+        self._sent = 0
 
     @classmethod
     @contextmanager
@@ -80,15 +81,17 @@ class Demo:
     def inspect(self, system: System, parts: int) -> Iterator[Decision]:
         """The next trays, as fast as they can be judged. It ends early if the system stops."""
         with system.transport.reader(from_start=False) as reader:
-            system.feed(itertools.islice(self._trays, parts))
+            system.feed(itertools.islice(self._trays.images(LINE), parts))
+            self._sent = parts
             while parts > 0 and not system.stop.is_set():
                 trays = [decision for decision in reader.poll(0.1) if "truth" in decision.tags]
                 parts -= len(trays)
                 yield from trays
 
     def carry_on(self, system: System) -> None:
-        """Send further trays at a line's pace, until the system stops."""
-        system.feed(itertools.takewhile(lambda _: not system.stop.wait(_TRAY_SECONDS), self._trays))
+        """Send further trays at a line's pace and with its share of defects, until the system stops."""
+        trays = self._trays.images(LINE, _DEFECTS, self._sent)
+        system.feed(itertools.takewhile(lambda _: not system.stop.wait(_TRAY_SECONDS), trays))
 
     def tally(self) -> dict[str, int]:
         (row,) = self.inspector.store.query(_TALLY).to_pylist()

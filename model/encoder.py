@@ -127,7 +127,7 @@ class Encoder:
         return (codes @ self._stream.basis.T).to(self._stream.like)
 
     def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """From bytes (batch, height, width, 3), the mean of the layers' patches and the last's class token."""
+        """Bytes (batch, height, width, 3) to the mean of the layers' patches, and the last class token."""
         batch, height, width, _ = pixels.shape
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
         patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(positions.dtype) / _PIXEL_CENTRE - 1

@@ -21,7 +21,6 @@ DEFECTS: tuple[Defect, ...] = get_args(Defect)
 Area = tuple[int, int, int, int]
 
 WIDTH, HEIGHT = 560, 420
-_DEFECT_SHARE = 0.25
 _ZOOM = 2  # painted this much larger, then reduced, for smooth edges
 _BELT, _TRAY, _FLOOR = (38, 40, 44), (150, 152, 158), (72, 76, 86)
 _STEEL = (190, 194, 200)
@@ -50,11 +49,11 @@ class PackingLine:
     # All loose parts are steel, so that only shape and length tell them apart.
     one_colour: bool = False
 
-    def images(self, line: str) -> Iterator[messages.Image]:
+    def images(self, line: str, defects: float = 0.25, first: int = 0) -> Iterator[messages.Image]:
         """Trays without end, under everyday drift. The tag `truth` is `good` or the defect."""
-        for number in itertools.count():
+        for number in itertools.count(first):
             rng = np.random.default_rng([self.seed, number, 1])
-            defect = DEFECTS[rng.integers(len(DEFECTS))] if rng.random() < _DEFECT_SHARE else None
+            defect = DEFECTS[rng.integers(len(DEFECTS))] if rng.random() < defects else None
             data = self.picture(number, defect, self.everyday_drift(number))
             yield messages.Image(
                 line, f"tray-{number:04}", data, datetime.now(UTC), tags={"truth": defect or "good"}

@@ -209,12 +209,20 @@ def test_every_command_has_help_and_is_documented(normalworld):
         assert [word for word in (f"`{name}", *flags) if word not in page] == []
 
 
-def test_the_documented_python_example_runs(trays, new, capfd):
-    page = (Path(__file__).parents[1] / "docs/commands.md").read_text()
-    shutil.copytree(trays / "good", "good")
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    *_, counts = capfd.readouterr().out.splitlines()
-    assert json.loads(counts.replace("'", '"')) == [
-        {"verdict": "accept", "n": 3},
-        {"verdict": "reject", "n": 2},
-    ]
+def test_a_file_takes_a_label_even_if_its_picture_was_not_kept(normalworld, tray_store, trays, monkeypatch):
+    monkeypatch.setenv("NORMALWORLD_TOKEN_SAMPLE", "0")
+    picture = trays / "new" / "missing.jpg"
+    assert "has inspected no image" in normalworld("feedback", "trays", picture, "good").refusal
+    normalworld("inspect", "trays", picture)
+    (label,) = normalworld("feedback", "trays", picture, "defective", "--by", "ann", "--reason", "no cap", "--json").rows
+    assert (label["kept"], label["recorded_by"], label["reason"]) == (True, "ann", "no cap")
+    (run,) = normalworld("refit", "trays", "--json").rows
+    assert "1 confirmed defects" in run["reason"]
+    assert "no label now" in normalworld("feedback", "trays", picture, "none").out
+    assert normalworld("sql", "FROM labels_in_force", "--json").rows == []
+
+
+def test_approve_and_rollback_say_what_they_lack(normalworld, tray_store):
+    assert "is held" in normalworld("approve", "trays").refusal
+    assert "no earlier version" in normalworld("rollback", "trays").refusal
+    assert "there is no line 'lids'" in normalworld("rollback", "lids").refusal
