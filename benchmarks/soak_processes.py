@@ -144,10 +144,11 @@ def work(variables: dict[str, str], log: Path, trap: Trap, broken: str | None) -
         trap.reach("while scoring")
         return sound(*arguments)
 
-    def append(sound: Callable[..., Any], *arguments: Any) -> Any:
-        # With offsets committed first, the harm is done once the broker has them.
-        trap.reach("before storing", lambda: time.sleep(2 * (broken == "commit-first")))
-        return sound(*arguments)
+    def append(sound: Callable[..., Any], inspections: Inspections, decisions: Sequence[Decision]) -> Any:
+        if not all(decision.replayed for decision in decisions):
+            # With offsets committed first, the harm is done once the broker has them.
+            trap.reach("before storing", lambda: time.sleep(2 * (broken == "commit-first")))
+        return sound(inspections, decisions)
 
     def publish(sound: Callable[..., None], channel: Any, decisions: Sequence[Decision]) -> None:
         trap.reach("before publishing")
