@@ -51,7 +51,7 @@ class Decoders:
         self._quarantine = quarantine
         self._patience = patience
         self._reading, self._decoding = Allowance(_READING_BYTES), Allowance(_DECODING_BYTES)
-        PIL.Image.core.set_block_size(_PILLOW_BLOCK_BYTES)
+        PIL.Image.core.set_block_size(_PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
         self._pool = one_core_each(min(os.cpu_count() or 1, _MOST_THREADS), "decoder")
 
     def submit(self, arrival: Arrival) -> Future[None]:
