@@ -1,26 +1,23 @@
 """All that a script needs. Each method imports what it needs, so that a query does not wait for torch."""
 
-import getpass
 import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pydantic import ValidationError
-
 from normalworld.errors import SettingsError
 from normalworld.files import find_pictures
-from normalworld.jobs.feedback import about_file, give, sample_of
+from normalworld.jobs.feedback import give_with_file
 from normalworld.messages import Decision, Image
 from normalworld.producers.folder import folder_images
 from normalworld.recipe import Recipe
-from normalworld.records import Feedback, Label, Mark
-from normalworld.settings import Settings, check_line_name, describe, load_settings
+from normalworld.records import Label, Mark
+from normalworld.settings import Settings, check_line_name, load_settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Reader, Transport
 from normalworld.transport.references import largest_file
@@ -93,16 +90,7 @@ class Plant:
 
     def feedback(self, line: str, image: AnyPath, label: Mark, *, by: str = "", reason: str = "") -> Label:
         """Mark an inspected part, named by its id or its file. `by` is your login name unless given."""
-        try:
-            given = Feedback(
-                line=line, image_id=os.fspath(image), label=label, by=by or getpass.getuser(), reason=reason
-            )
-        except ValidationError as error:
-            raise SettingsError(describe(error)) from None
-        self._store.models.check_known(line)
-        given, data = about_file(given, None, self.settings.max_image_bytes)
-        encode = partial(sample_of, self._store, self.settings, data) if data else None
-        return give(self._store, given, encode=encode)
+        return give_with_file(self._store, self.settings, line, os.fspath(image), label, by=by, reason=reason)
 
     def close(self) -> None:
         self._opened.close()

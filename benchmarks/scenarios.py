@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -114,16 +114,16 @@ class Line:
     name = "line"
     _frozen = "frozen"
 
-    def __init__(self, folder: Path, parts: Parts, size: int) -> None:
+    def __init__(self, folder: Path, parts: Parts, size: int, **settings: Any) -> None:
         """`size` is the pictures of a round."""
-        settings = Settings(store=folder / "store", sample_seconds=0, token_sample=2 * size)
-        self.inspector = Inspector(settings)
+        own = Settings(store=folder / "store", sample_seconds=0, token_sample=2 * size, **settings)
+        self.inspector = Inspector(own)
         self.parts, self.size = parts, size
         self.rounds: list[Round] = []
         self.latest_good: list[messages.Decision] = []
         self._folder = folder
-        self._jobs = Jobs(settings, self.inspector.store)
-        self._lookout = Lookout(settings, self.inspector.store)
+        self._jobs = Jobs(own, self.inspector.store)
+        self._lookout = Lookout(own, self.inspector.store)
         self._numbers = count()
         self._literal_threshold: float | None = None
 

@@ -4,7 +4,7 @@ import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -12,12 +12,9 @@ from normalworld.cli.output import log_as_json
 from normalworld.errors import SettingsError
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
-
     from normalworld.recipe import Recipe
     from normalworld.settings import Settings
 
-Checked = TypeVar("Checked", bound="BaseModel")
 
 Line = Annotated[str, typer.Argument(metavar="LINE", help="One product under one camera.")]
 Pictures = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Pictures, or folders of them.")]
@@ -64,25 +61,20 @@ def settings(**flags: Any) -> "Settings":
 def recipe(
     preset: str, rate: str | None, resolution: int | None, roi: str | None, ignore: list[str] | None
 ) -> "Recipe":
-    from normalworld.recipe import Recipe
-
-    return checked(
-        Recipe,
-        preset=preset,
-        false_reject_rate=None if rate is None else _share(rate),
-        resolution=resolution,
-        roi=None if roi is None else _box(roi),
-        ignore=[_box(box) for box in ignore or ()],
-    )
-
-
-def checked(kind: type[Checked], **given: Any) -> Checked:
     from pydantic import ValidationError
 
+    from normalworld.recipe import Recipe
     from normalworld.settings import describe
 
+    given = {
+        "preset": preset,
+        "false_reject_rate": None if rate is None else _share(rate),
+        "resolution": resolution,
+        "roi": None if roi is None else _box(roi),
+        "ignore": [_box(box) for box in ignore or ()],
+    }
     try:
-        return kind.model_validate(given)
+        return Recipe.model_validate(given)
     except ValidationError as error:
         raise SettingsError(describe(error)) from None
 

@@ -2,7 +2,6 @@
 
 import getpass
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -55,7 +54,7 @@ def rollback(
         activation = rollback(opened, line, by=by or getpass.getuser(), reason=reason)
     say(
         f"Line {line!r} runs version {activation.version} in place of {activation.previous_version}.",
-        "Jobs will hold their candidates until you `approve` a version.",
+        f"Jobs will hold their candidates until you `approve` a version, such as {activation.version}.",
     )
 
 
@@ -74,18 +73,12 @@ def feedback(
     device: options.Device = None,
 ) -> None:
     """Mark an inspected part as good or defective."""
-    from normalworld.jobs.feedback import about_file, give, sample_of
-    from normalworld.records import Feedback
+    from normalworld.jobs.feedback import give_with_file
     from normalworld.store.store import Store
 
     settings = options.settings(store=store, device=device)
-    given = options.checked(
-        Feedback, line=line, image_id=image, label=label, by=by or getpass.getuser(), reason=reason
-    )
-    given, data = about_file(given, picture, settings.max_image_bytes)
     with Store(settings.store) as opened:
-        opened.models.check_known(line)
-        stored = give(opened, given, encode=partial(sample_of, opened, settings, data) if data else None)
+        stored = give_with_file(opened, settings, line, image, label, by=by, reason=reason, picture=picture)
     if as_json:
         print(stored.model_dump_json())
     elif label == "none":

@@ -58,6 +58,6 @@ def facts(store: Store, line: str, before: int | None) -> dict[str, Any]:
         "live": versions.get(live or 0),
         "held": versions.get(held or 0),
         "history": history,
-        "can_roll_back": sum(-1 if each.kind == "rollback" else 1 for each in history) > 1,
+        "can_roll_back": len(store.models.undoable(line)) > 1,
         "runs": rows(store, f"{of_line} ORDER BY recorded_at DESC LIMIT {_RUNS}"),
     }

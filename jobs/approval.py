@@ -9,9 +9,13 @@ HELD = "held"
 
 
 def waiting(store: Store, line: str) -> int | None:
-    """The line's newest version, if it has never been live."""
+    """The newest version, if it is a fit that never went live, or a candidate that is still on offer."""
     newest = max(store.models.versions(line), default=None)
-    return None if any(each.version == newest for each in store.models.history(line)) else newest
+    if newest is None or any(each.version == newest for each in store.models.history(line)):
+        return None
+    parent = store.model_rows.card(line, newest).get("parent_version")
+    offered = parent == store.models.live(line) and (line, HELD) in store.logs.alerts.current()
+    return newest if parent is None or offered else None
 
 
 def approve(store: Store, line: str, version: int | None, *, by: str, reason: str) -> Activation:
@@ -29,4 +33,6 @@ def approve(store: Store, line: str, version: int | None, *, by: str, reason: st
 def rollback(store: Store, line: str, *, by: str, reason: str) -> Activation:
     """Undo the latest promotion or approval. Jobs then promote nothing until a person approves a version."""
     store.models.check_known(line)
-    return store.models.rollback(line, by=by, reason=reason)
+    activation = store.models.rollback(line, by=by, reason=reason)
+    store.logs.alerts.clear(line, HELD, f"{by} rolled back the version that the candidate was made from")
+    return activation

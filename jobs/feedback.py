@@ -1,15 +1,19 @@
 """An operator's labels, and the pictures that are kept for them."""
 
+import getpass
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from normalworld.errors import PictureError
+from pydantic import ValidationError
+
+from normalworld.errors import PictureError, SettingsError
 from normalworld.messages import content_hash
-from normalworld.records import Feedback, Label
-from normalworld.settings import Settings
+from normalworld.records import Feedback, Label, Mark
+from normalworld.settings import Settings, describe
 from normalworld.store.samples import LABELLED_PICTURES, Sample
 from normalworld.store.store import Store
 from normalworld.store.views import literal
@@ -53,22 +57,36 @@ def in_force(store: Store, line: str) -> dict[str, Label]:
     return {key: label for key, label in latest.items() if label.label != "none"}
 
 
-def about_file(feedback: Feedback, picture: Path | None, max_bytes: int) -> tuple[Feedback, bytes | None]:
-    """The feedback tied to the content of its picture, and that content. A file's id is its full path."""
-    path = picture or Path(feedback.image_id)
-    if not picture and not os.path.isfile(path):  # noqa: PTH113 (which raises on an id that is too long)
-        return feedback, None
+def give_with_file(
+    store: Store,
+    settings: Settings,
+    line: str,
+    image: str,
+    label: Mark,
+    *,
+    by: str | None,
+    reason: str,
+    picture: Path | None = None,
+) -> Label:
+    """Label an image by its id or its file, whose id is its full path. The file serves if it was not kept."""
+    store.models.check_known(line)
+    given, data = {"image_id": image}, None
+    if picture or os.path.isfile(image):  # noqa: PTH113 (which raises on an id that is too long)
+        path = picture or Path(image)
+        try:
+            with path.open("rb") as file:
+                data = file.read(settings.max_image_bytes)
+        except OSError as error:
+            raise PictureError(f"{path} cannot be read: {error.strerror}") from None
+        given = {"image_id": image if picture else str(path.resolve()), "content_hash": content_hash(data)}
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes)
-    except OSError as error:
-        raise PictureError(f"{path} cannot be read: {error.strerror}") from None
-    image_id = feedback.image_id if picture else str(path.resolve())
-    return feedback.model_copy(update={"image_id": image_id, "content_hash": content_hash(data)}), data
+        feedback = Feedback(line=line, label=label, by=by or getpass.getuser(), reason=reason, **given)
+    except ValidationError as error:
+        raise SettingsError(describe(error)) from None
+    return give(store, feedback, encode=partial(_encode, store, settings, data) if data else None)
 
 
-def sample_of(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:
-    """Encode the picture of an inspection as the version that judged it did."""
+def _encode(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:
     # Here, so that labels on kept pictures do not wait for torch.
     from normalworld.jobs.pictures import encode_again
 

@@ -1,5 +1,6 @@
 """The checks that stand between a job's candidate and the line."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,6 +33,7 @@ _MOVED = 0.3
 # once a rise all over the picture is taken out.
 _BUDGET, _LOCAL_BUDGET = 1.5, 0.5
 _ROUNDING = 1e-6
+_FIGURES = re.compile(r"[0-9.]+")
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,13 @@ def conclude(trial: Trial, settings: Settings, what: str, files: Callable[[], Ma
     version = store.models.add(line, files(), parent=activation.version)
     if why:
         advice = "If the latest parts are good, mark five with `feedback`, or `approve` the candidate."
-        store.logs.alerts.open(line, approval.HELD, f"A candidate is held: {why}. {advice}", version)
+        message, alert = (
+            f"A candidate is held: {why}. {advice}",
+            store.logs.alerts.current().get((line, approval.HELD)),
+        )
+        if alert and _FIGURES.sub("", alert.opened.message) != _FIGURES.sub("", message):
+            store.logs.alerts.clear(line, approval.HELD, "a newer candidate is held for other reasons")
+        store.logs.alerts.open(line, approval.HELD, message, version)
         return Result(outcome="held", reason=f"{what}; held because {why}", version=version)
     store.models.activate(line, version, by=made_by, reason=what, kind="promotion", expected=activation)
     withdraw(standing, made_by)

@@ -30,7 +30,7 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
         bursts = len(standing.scores) - len(scores)
         return _unchanged(
             f"too little data: {len(scores)} scores by the live statistics, where {needed} are needed"
-            + f"; {bursts} more came in bursts of rejects, and do not count" * bool(bursts)
+            + f"; {bursts} more are of bursts of rejects or of a line at rest" * bool(bursts)
         )
     state = f"{len(scores):,} scores put false rejects at {found:.2%}, where {rate:.2%} was asked for"
     if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), (rate * len(scores)) ** -0.5):

@@ -26,10 +26,13 @@ from normalworld.store.views import literal
 # "Now" on a line is this many of its latest pictures, and at least so many.
 LATEST, LEAST_LATEST = 100, 20
 _LABELS_USED = 100
+_REFIT_TAKES = timedelta(minutes=10)
 # The scores reach back until this many false rejects are expected among them.
-_TAIL_SCORES, _MOST_SCORES = 60, 200_000
+_TAIL_SCORES, _SCORES = 60, (600, 200_000)
 # Rejects beyond twice the false-reject rate and this share more are a burst, no basis for a threshold.
 _BURST_SHARE = 0.1
+# From one part to the next, the score changes by about a spread. Frames of one part differ far less.
+_STILL = 0.25
 
 
 class Pictures(NamedTuple):
@@ -63,7 +66,7 @@ class Standing:
     @cached_property
     def scores(self) -> Scores:
         """The latest scores by the live statistics, the newest last. A repeated frame counts once."""
-        models, wanted = self.store.models, min(_TAIL_SCORES / self.live.false_reject_rate, _MOST_SCORES)
+        models, wanted = self.store.models, np.clip(_TAIL_SCORES / self.live.false_reject_rate, *_SCORES)
         first = self._lender(self.activation.version, TENSORS_FILE)
         later = (version for version in models.versions(self.line) if version >= first)
         versions = [version for version in later if self._lender(version, TENSORS_FILE) == first]
@@ -86,10 +89,16 @@ class Standing:
 
     @cached_property
     def calm_scores(self) -> Scores:
-        """`scores` without the stretches in which rejects came in a burst."""
+        """`scores` without the stretches in which rejects came in a burst, or the line stood still."""
         stretches = np.array_split(self.scores, max(len(self.scores) // LATEST, 1))
         most = 2 * self.live.false_reject_rate + _BURST_SHARE
-        calm = (each for each in stretches if (each > self.live.threshold).sum() <= most * len(each))
+        calm = (
+            each
+            for each in stretches
+            if len(each) > 1
+            and (each > self.live.threshold).mean() <= most
+            and np.median(np.abs(np.diff(each))) > _STILL * self.live.spread
+        )
         return np.concatenate([np.empty(0), *calm])
 
     @cached_property
@@ -135,6 +144,18 @@ class Standing:
     @cached_property
     def labels(self) -> dict[str, Label]:
         return feedback.in_force(self.store, self.line)
+
+    @cached_property
+    def retracted(self) -> bool:
+        """Whether a picture has lost the label `good` since the live statistics were fitted."""
+        refitted = self._lender(self.activation.version, TENSORS_FILE)
+        since, good = self.store.models.manifest(self.line, refitted).created_at - _REFIT_TAKES, set()
+        for label in self.store.logs.labels.read(line=self.line):
+            if label.label == "good":
+                good.add(label.image_key)
+            elif label.image_key in good and label.recorded_at > since:
+                return True
+        return False
 
     @cached_property
     def yardstick(self) -> Yardstick:

@@ -52,7 +52,7 @@ class Quotient(Fusion):
 
 # For each branch: the usual scale of its logarithm, which steadies the estimate from few pictures, and a
 # handicap in scales. `exemplar` has one because an unusual but harmless pose raises it more than `memory`.
-_BRANCHES = {"exemplar": (0.1, 1.0), "memory": (0.1, 0.0), "area": (0.5, 0.0), "inventory": (0.6, 0.0)}
+_BRANCHES = {"exemplar": (0.1, 0.5), "memory": (0.1, 0.0), "area": (0.5, 0.0), "inventory": (0.6, 0.0)}
 _PRIOR_PICTURES = 4
 _NORMAL_90TH_PERCENTILE = 1.2816
 

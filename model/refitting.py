@@ -58,7 +58,7 @@ def refit(parent: Model, material: Material) -> Refitted:
     some_anchors = torch.zeros_like(anchors)
     some_anchors[anchors.nonzero()[evenly(int(anchors.sum()), _SCORED_ANCHORS), 0]] = True
     if distinct_sampled < LEAST_RECENT:
-        calibrating |= some_anchors
+        calibrating = some_anchors | (good & ~anchors)
     scored = calibrating | some_anchors | (good & ~vouched)
     scored_features, rate = features[scored], card.false_reject_rate
 
@@ -77,9 +77,12 @@ def refit(parent: Model, material: Material) -> Refitted:
         good = good & ~strays
 
     typical = calibrating & (scores <= threshold + _STRAY)
-    if card.distinct_pictures >= LEAST_RECENT:
+    inherited = float(scores[typical].median()) + card.reach
+    if distinct_sampled < LEAST_RECENT:
+        threshold = inherited
+    elif card.distinct_pictures >= LEAST_RECENT:
         # The parent's reach rests on other pictures, and the mean of two estimates scatters less.
-        threshold = (threshold + float(scores[typical].median()) + card.reach) / 2
+        threshold = (threshold + inherited) / 2
     tightest = calibration.tightest(one_each(scores[some_anchors], groups[some_anchors]), rate)
     group_of = dict(zip(material.pictures.only(anchors).names, groups[anchors].tolist(), strict=True))
     sources = torch.tensor([group_of.get(name, 0) for name in material.challenge.names])

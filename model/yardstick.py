@@ -57,6 +57,13 @@ class Yardstick:
             counted, discount = counted & passing, 0.0
         return cls(approved, confirmed[counted] if counted.any() else None, counted, discount)
 
+    def explains(self, features: Features) -> Tensor:
+        """Which pictures owe much of their acceptance to the confirmed ones."""
+        if not (self.confirmed and features):
+            return torch.zeros(len(features), dtype=torch.bool)
+        plain, taught = (_scores(self.approved, each, features) for each in (None, self.confirmed))
+        return _explained(self.approved, plain, taught)
+
     def __call__(self, features: Features) -> Reading:
         card, evidence = self.approved.card, _evidence(self.approved, self.confirmed, features)
         usual = torch.tensor([statistics.median(card.usual[cell.name]) for cell in HYPEREDGES[CELLS]])

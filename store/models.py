@@ -156,7 +156,9 @@ class Models:
                     f"line {line!r} was changed meanwhile, so version {version} was not activated"
                 )
             # A version that a job made never becomes the baseline, not even by a rollback to it.
-            before = [each for each in self.history(line) if kind == "promotion" or each.version == version]
+            inherited = (
+                self.undoable(line)[-2] if kind == "rollback" else latest if kind == "promotion" else None
+            )
             activation = Activation(
                 number=latest.number + 1 if latest else 1,
                 version=version,
@@ -165,7 +167,7 @@ class Models:
                 activated_by=by,
                 reason=reason,
                 kind=kind,
-                baseline_version=version if kind in ("fit", "approval") else before[-1].baseline_version,
+                baseline_version=inherited.baseline_version if inherited else version,
             )
             with suppress(FileExistsError):
                 self._disk.write(self._activation(line, activation.number), _dump(activation))
@@ -173,15 +175,22 @@ class Models:
 
     def rollback(self, line: str, *, by: str, reason: str) -> Activation:
         """Undo the latest change of version that is not yet undone."""
-        history, standing = self.history(line), list[int]()
-        for activation in history:
+        latest, standing = self.in_force(line), self.undoable(line)
+        if len(standing) < 2:
+            raise ModelError(f"line {line!r} has no earlier version to go back to")
+        return self.activate(
+            line, standing[-2].version, by=by, reason=reason, kind="rollback", expected=latest
+        )
+
+    def undoable(self, line: str) -> list[Activation]:
+        """The changes of version that no rollback has undone, oldest first. All but the first can be."""
+        standing: list[Activation] = []
+        for activation in self.history(line):
             if activation.kind == "rollback":
                 standing.pop()
             else:
-                standing.append(activation.version)
-        if len(standing) < 2:
-            raise ModelError(f"line {line!r} has no earlier version to go back to")
-        return self.activate(line, standing[-2], by=by, reason=reason, kind="rollback", expected=history[-1])
+                standing.append(activation)
+        return standing
 
     @store_errors()
     def live(self, line: str) -> int | None:

@@ -46,10 +46,15 @@ class Plates:
 PLATES = Plates()
 
 
+def line_in(folder):
+    """One picture at a time and in float32, so that every machine sees the same samples and scores."""
+    return Line(folder, PLATES, ROUND, batch_size=1, precision="float32", device="cpu")
+
+
 @pytest.fixture(scope="session")
 def plates_store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plates")
-    line = Line(folder, PLATES, ROUND)
+    line = line_in(folder)
     with line.inspector:
         line.commission(Recipe(preset="fast", resolution=112, false_reject_rate=RATE))
     return folder / "store"
@@ -59,7 +64,7 @@ def plates_store(tmp_path_factory):
 def line(plates_store, tmp_path):
     """A freshly commissioned line."""
     shutil.copytree(plates_store, tmp_path / "store")
-    running = Line(tmp_path, PLATES, ROUND)
+    running = line_in(tmp_path)
     with running.inspector:
         yield running
 

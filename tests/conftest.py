@@ -11,6 +11,8 @@ from normalworld.settings import Settings
 
 # torch's threads spin while they wait for each other, which on shared cores makes a fit many times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The tests' models are small, and their batches are the same on every machine.
+os.environ.setdefault("OMP_NUM_THREADS", "2")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The commands that need no broker."""
 
 import getpass
-import json
 import re
 import shutil
 from pathlib import Path
@@ -214,10 +213,12 @@ def test_a_file_takes_a_label_even_if_its_picture_was_not_kept(normalworld, tray
     picture = trays / "new" / "missing.jpg"
     assert "has inspected no image" in normalworld("feedback", "trays", picture, "good").refusal
     normalworld("inspect", "trays", picture)
-    (label,) = normalworld("feedback", "trays", picture, "defective", "--by", "ann", "--reason", "no cap", "--json").rows
+    (label,) = normalworld(
+        "feedback", "trays", picture, "defective", "--by", "ann", "--reason", "no cap", "--json"
+    ).rows
     assert (label["kept"], label["recorded_by"], label["reason"]) == (True, "ann", "no cap")
     (run,) = normalworld("refit", "trays", "--json").rows
-    assert "1 confirmed defects" in run["reason"]
+    assert "confirmed defects in the challenge set: 1" in run["reason"]
     assert "no label now" in normalworld("feedback", "trays", picture, "none").out
     assert normalworld("sql", "FROM labels_in_force", "--json").rows == []
 

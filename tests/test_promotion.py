@@ -1,15 +1,18 @@
 """Candidates, labels and people's decisions, on a real model and store."""
 
+import io
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from adaptation_support import PLATES, RATE, ROUND, line, live_card, plates_store  # noqa: F401
-from scenarios import Conditions, Line
+from adaptation_support import PLATES, RATE, line, line_in, live_card, plates_store  # noqa: F401
+from PIL import Image
+from scenarios import Conditions
 
 from normalworld.errors import ConflictError, ModelError, PictureError
+from normalworld.images import to_jpeg
 from normalworld.jobs import approval, feedback, promotion
 from normalworld.jobs.promotion import Trial
 from normalworld.jobs.standing import Standing
@@ -54,7 +57,7 @@ def stores(plates_store, tmp_path_factory):
     for name, conditions in {"steady": Conditions(), "dimmed": DIM}.items():
         folder = tmp_path_factory.mktemp(name)
         made[name] = shutil.copytree(plates_store, folder / "store")
-        running = Line(folder, PLATES, ROUND)
+        running = line_in(folder)
         with running.inspector:
             send(running, 0, 240, conditions)
     return made
@@ -62,7 +65,7 @@ def stores(plates_store, tmp_path_factory):
 
 def resumed(store, folder):
     shutil.copytree(store, folder / "store")
-    running = Line(folder, PLATES, ROUND)
+    running = line_in(folder)
     with running.inspector:
         yield running
 
@@ -149,8 +152,25 @@ def test_a_refit_runs_no_encoder_and_the_next_job_does_not_undo_a_rollback(dimme
     assert not store.logs.alerts.current()
     undone = approval.rollback(store, name, by="bo", reason="a slip")
     assert (undone.version, undone.baseline_version) == (1, 1)
+    assert approval.waiting(store, name) is None
     with pytest.raises(ModelError, match="no earlier version"):
         approval.rollback(store, name, by="bo", reason="again")
+
+
+def test_a_rollback_undoes_the_approval_of_the_live_version(dimmed):
+    store, name = dimmed.inspector.store, dimmed.name
+    conclude(trial_of(dimmed, 0.1))
+    assert approval.approve(store, name, 2, by="ann", reason="fine").baseline_version == 2
+    undone = approval.rollback(store, name, by="ann", reason="a slip")
+    assert (undone.version, undone.baseline_version) == (2, 1)
+
+
+def test_a_line_at_rest_does_not_tighten_the_threshold(line):
+    picture, rng = np.asarray(Image.open(io.BytesIO(plates(0, 1)[0]))), np.random.default_rng(0)
+    frames = [to_jpeg((picture + rng.integers(2, size=picture.shape)).astype(np.uint8)) for _ in range(220)]
+    line.decide(line.name, frames, first=0)
+    assert "a line at rest" in line.job("recalibrate").reason
+    assert line.job("refit").outcome == "unchanged"
 
 
 def test_a_line_can_be_set_to_wait_for_a_person_and_a_person_wins_a_race(dimmed):
@@ -172,8 +192,8 @@ def test_labels_teach_a_variant_but_not_the_defect_marked_among_them_and_can_be_
     assert rejects(steady, blue) < 10
     assert rejects(steady, [*broken, *plates(1100, 1, defective=True, cap=BLUE)]) == 11
 
-    send(steady, 4000, 240)
-    label(steady, send(steady, 5000, 1), "good")
+    send(steady, 4000, 240, Conditions(light=0.8))
+    label(steady, send(steady, 5000, 1), "defective")
     assert steady.job("refit").outcome == "promoted"
     assert rejects(steady, blue) < 15, "the variant was forgotten"
 
@@ -185,7 +205,7 @@ def test_labels_teach_a_variant_but_not_the_defect_marked_among_them_and_can_be_
 def test_one_mistaken_label_teaches_nothing_even_if_its_picture_comes_again_and_again(steady):
     picture = plates(1000, 1, defective=True)
     label(steady, steady.decide(steady.name, picture * 6, first=1000), "good")
-    assert "0 confirmed good pictures count" in steady.job("refit").reason
+    assert "confirmed good pictures that count: 0" in steady.job("refit").reason
     assert rejects(steady, [*picture, *plates(2000, 5, defective=True)]) == 6
 
 
@@ -235,6 +255,7 @@ KILLED_JOBS = """
 import os, shutil, signal, sys
 from pathlib import Path
 import normalworld.jobs.refit, scipy.cluster.hierarchy
+from normalworld.images import to_jpeg
 from normalworld.jobs import promotion
 from normalworld.jobs.runs import Jobs
 from normalworld.settings import Settings
@@ -255,7 +276,7 @@ for step in range(100):
         for name in ("fsync", "link", "rename"):
             setattr(os, name, dying(getattr(os, name)))
         with Store(root) as store:
-            Jobs(Settings(store=root, device="cpu"), store).run("recalibrate", "line")
+            Jobs(Settings(store=root, device="cpu", precision="float32"), store).run("recalibrate", "line")
         os._exit(0)
     if os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
         break

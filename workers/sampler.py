@@ -47,7 +47,7 @@ class Sampler:
         self._writer = threading.Thread(target=self._run, name="sampler", daemon=True)
 
     def offer(self, decision: Decision, pixels: Pixels, batch: Features, index: int) -> None:
-        """Keep a scored picture if its line has an allowance left and the disk keeps up. With no pace, wait for it."""
+        """Keep a scored picture if its line has an allowance left and the disk keeps up, or has no pace."""
         assert decision.score is not None
         assert decision.threshold is not None
         flagged = decision.score > decision.threshold - NEAR_MISS
