@@ -30,8 +30,10 @@ class Dense:
             return output
         if self._gelu and rows.is_cuda:
             # cuBLAS applies GELU (by tanh, within float16's rounding) before it writes the product out.
-            flat = torch._addmm_activation(self._bias, rows.flatten(0, -2), self._weight.T, use_gelu=True)
-            return flat.unflatten(0, rows.shape[:-1])
+            flat: Tensor = torch._addmm_activation(
+                self._bias, rows.flatten(0, -2), self._weight.T, use_gelu=True
+            )
+            return flat.view(*rows.shape[:-1], -1)
         rows = functional.linear(rows, self._weight, self._bias)
         return functional.gelu(rows) if self._gelu else rows
 
@@ -80,7 +82,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # One head at a time keeps its weights in the core's cache.
         heads = zip(*(part.flatten(0, 1) for part in (query, key, value)), strict=True)
         mixed = torch.stack([(q @ k.T).softmax(1) @ v for q, k, v in heads], dim=1)
-        return mixed.unflatten(1, query.shape[:2]).transpose(0, 1).flatten(2)
+        return mixed.view(len(mixed), len(query), -1).transpose(0, 1)
     return functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).flatten(2)
 
 

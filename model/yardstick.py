@@ -14,10 +14,12 @@ from normalworld.model.hypergraph import CELLS, HYPEREDGES
 from normalworld.model.measures import cell_heat
 from normalworld.model.model import Model
 from normalworld.model.near_copies import near_copies
-from normalworld.model.term import FOLDS, Evidence
+from normalworld.model.term import FOLDS
 
 # So many pictures of something new may score above the threshold and still bear each other out.
 _LEAST_ALIKE = 3
+# As a share of the way from the usual score to the threshold.
+_HELPED = 0.08
 
 
 class Reading(NamedTuple):
@@ -40,50 +42,49 @@ class Yardstick:
         """A confirmed picture counts only if it passes without itself, so one wrong label teaches nothing."""
         if confirmed is None:
             return cls(approved, None, torch.zeros(0, dtype=torch.bool))
-        card, plain, discount = approved.card, _scores(approved, None, confirmed), 0.0
+        card, plain, discount = approved.card, _read(approved, None, confirmed), 0.0
         counted, groups = torch.ones(len(confirmed), dtype=torch.bool), near_copies(confirmed)
-        while (doubted := counted & (plain > card.threshold)).any():
+        while (doubted := counted & (plain[0] > card.threshold)).any():
             by_others, discount = plain.clone(), 0.0
             for fold in (groups[doubted] % FOLDS).unique():
                 inside = groups % FOLDS == fold
                 others = confirmed[counted & ~inside]
-                by_others[doubted & inside] = _scores(approved, others, confirmed[doubted & inside])
+                by_others[:, doubted & inside] = _read(approved, others, confirmed[doubted & inside])
             explained = doubted & _explained(approved, plain, by_others)
             if len(groups[explained].unique()) >= _LEAST_ALIKE:
-                discount = max(float(by_others[explained].median()) - card.usual_score - card.reach / 4, 0)
-            passing = by_others - discount * explained <= card.threshold
+                discount = max(float(by_others[0, explained].median()) - card.usual_score - card.reach / 4, 0)
+            passing = by_others[0] - discount * explained <= card.threshold
             if passing[doubted].all():
                 break
             counted, discount = counted & passing, 0.0
         return cls(approved, confirmed[counted] if counted.any() else None, counted, discount)
 
     def explains(self, features: Features) -> Tensor:
-        """Which pictures owe much of their acceptance to the confirmed ones."""
+        """Which pictures the confirmed ones account for."""
         if not (self.confirmed and features):
             return torch.zeros(len(features), dtype=torch.bool)
-        plain, taught = (_scores(self.approved, each, features) for each in (None, self.confirmed))
-        return _explained(self.approved, plain, taught)
+        return _explained(
+            self.approved, *(_read(self.approved, each, features) for each in (None, self.confirmed))
+        )
 
     def __call__(self, features: Features) -> Reading:
-        card, evidence = self.approved.card, _evidence(self.approved, self.confirmed, features)
-        usual = torch.tensor([statistics.median(card.usual[cell.name]) for cell in HYPEREDGES[CELLS]])
-        rises = cell_heat(evidence, features.grid) / usual[:, None].clamp(min=1e-9)
-        even = rises.median(0).values.clamp(min=1)
-        scores = card.fusion(energies(evidence))
-        local = card.fusion({name: energy / even for name, energy in energies(evidence).items()})
+        taught = _read(self.approved, self.confirmed, features)
         if self.discount:
-            off = self.discount * _explained(self.approved, _scores(self.approved, None, features), scores)
-            scores, local = scores - off, local - off
-        return Reading(scores.double().numpy(), local.double().numpy())
+            taught -= self.discount * _explained(self.approved, _read(self.approved, None, features), taught)
+        return Reading(*taught.double().numpy())
 
 
 def _explained(model: Model, plain: Tensor, taught: Tensor) -> Tensor:
-    return plain - taught > model.card.reach / 2
+    """Confirmed pictures must lower the score. Much of the rest may be spread all over the picture."""
+    scores, local = plain[0] - taught
+    return (scores > _HELPED * model.card.reach) & (local > model.card.reach / 2)
 
 
-def _evidence(model: Model, taught: Features | None, features: Features) -> dict[str, Evidence]:
-    return evidence_of([term.taught(taught) for term in model.terms] if taught else model.terms, features)
-
-
-def _scores(model: Model, taught: Features | None, features: Features) -> Tensor:
-    return model.card.fusion(energies(_evidence(model, taught, features)))
+def _read(model: Model, taught: Features | None, features: Features) -> Tensor:
+    """The two rows of a `Reading`."""
+    card = model.card
+    evidence = evidence_of([term.taught(taught) for term in model.terms] if taught else model.terms, features)
+    usual = torch.tensor([statistics.median(card.usual[cell.name]) for cell in HYPEREDGES[CELLS]])
+    rises = cell_heat(evidence, features.grid) / usual[:, None].clamp(min=1e-9)
+    even, whole = rises.median(0).values.clamp(min=1), energies(evidence)
+    return torch.stack([card.fusion(whole), card.fusion({name: each / even for name, each in whole.items()})])
