@@ -31,7 +31,7 @@ class Inspector:
         self.settings = settings
         self.store = Store(settings.store)
         self.engine = Engine(settings)
-        self.lines = Lines(self.store.models, self.engine)
+        self.lines = Lines(self.store.models, self.engine, settings.max_lines)
         self._runs: WeakSet[Generator[list[Decision], None, None]] = WeakSet()
 
     def fit(

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -10,17 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from normalworld.errors import SettingsError
-from normalworld.files import find_pictures
+from normalworld.api.following import follow
+from normalworld.api.sources import files_to_send
 from normalworld.jobs.feedback import give_with_file
 from normalworld.messages import Decision, Image
-from normalworld.producers.folder import folder_images
 from normalworld.recipe import Recipe
 from normalworld.records import Label, Mark
-from normalworld.settings import Settings, check_line_name, load_settings
+from normalworld.settings import Settings, load_settings
 from normalworld.store.store import Store
-from normalworld.transport.base import Reader, Transport
-from normalworld.transport.references import largest_file
+from normalworld.transport.base import Transport
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,8 +28,6 @@ if TYPE_CHECKING:
 AnyPath = str | os.PathLike[str]
 # A picture, a folder of them, or several of either.
 Pictures = AnyPath | Iterable[AnyPath]
-
-_POLL_SECONDS = 0.2
 
 
 class Plant:
@@ -66,11 +61,9 @@ class Plant:
 
     def send(self, line: str, pictures: Pictures, *, tags: Mapping[str, str] | None = None) -> int:
         """Hand files to the workers. Returns how many, once the broker holds them all."""
-        if not (files := find_pictures(_paths(pictures))):
-            raise SettingsError("there are no pictures to send in the folders given")
-        limit = largest_file(self.settings)
-        self.send_images(folder_images(check_line_name(line), files, tags=tags or {}, max_bytes=limit))
-        return len(files)
+        images, count = files_to_send(self.settings, line, _paths(pictures), tags=tags or {})
+        self.send_images(images)
+        return count
 
     def send_images(self, images: Iterable[Image]) -> None:
         """The same for pictures in memory."""
@@ -82,7 +75,7 @@ class Plant:
     def decisions(self, *, from_start: bool = False, idle: float = math.inf) -> Iterator[Iterator[Decision]]:
         """What workers publish once the context is entered. It ends after `idle` seconds without any."""
         with self._transport.reader(from_start=from_start) as reader:
-            yield _follow(reader, idle)
+            yield chain.from_iterable(follow(reader, idle))
 
     def query(self, sql: str) -> "pa.Table":
         """The answer to one SELECT over the store's views."""
@@ -116,11 +109,3 @@ class Plant:
 
 def _paths(pictures: Pictures) -> list[Path]:
     return [Path(each) for each in ([pictures] if isinstance(pictures, str | os.PathLike) else pictures)]
-
-
-def _follow(reader: Reader, idle: float) -> Iterator[Decision]:
-    heard = time.monotonic()
-    while (batch := reader.poll(_POLL_SECONDS)) or time.monotonic() - heard <= idle:
-        if batch:
-            yield from batch
-            heard = time.monotonic()

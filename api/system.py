@@ -19,8 +19,8 @@ from normalworld.workers import metrics
 
 log = logging.getLogger(__name__)
 
-_FEED_SECONDS = 5
-_DRAIN_SECONDS = 20
+# When the system stops, it gives up on the pictures in hand once none has moved for this long.
+_STANDSTILL_SECONDS = 20
 
 
 class System:
@@ -48,7 +48,9 @@ class System:
         )
         with ExitStack() as ending:
             system = cls(inspector, transport, ending.enter_context(Exchange.over(transport, stop)), stop)
-            scheduler = Part("scheduler", lambda: run_scheduler(settings, inspector.store, stop), stop)
+            scheduler = Part(
+                "scheduler", lambda: run_scheduler(settings, inspector.store, stop, inspector.engine), stop
+            )
             ending.callback(scheduler.finish)
             worker = Part("worker", lambda: inspector.serve(transport, rest), stop)
             ending.callback(worker.finish)
@@ -56,8 +58,8 @@ class System:
             ending.callback(system._wind_down, worker)
             yield system
 
-    def feed(self, images: Iterable[Image]) -> None:
-        """Send images from a thread of their own, until they end or `stop` is set."""
+    def feed(self, images: Iterable[Image], *, heeds_stop: bool = False) -> None:
+        """Send images from a thread of their own. `stop` cuts them off, unless they heed it themselves."""
         number = len(self._fed)
         self._fed.append(0)
 
@@ -66,7 +68,7 @@ class System:
                 for image in images:
                     sender.send(image)
                     self._fed[number] += 1
-                    if self.stop.is_set():
+                    if self.stop.is_set() and not heeds_stop:
                         return
 
         self._feeds.append(Part("feed", send, self.stop))
@@ -77,17 +79,18 @@ class System:
     def _wind_down(self, worker: Part) -> None:
         """Kafka keeps what is not yet judged. The queue in memory would lose it."""
         self.stop.set()
-        deadline = time.monotonic() + _FEED_SECONDS
-        for feed in self._feeds:
-            feed.join(max(deadline - time.monotonic(), 0))
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while not self.inspector.settings.broker and (left := self._unjudged()) > 0:
-            if not worker.is_alive() or time.monotonic() > deadline:
-                log.error("Stopping with %d pictures that have no verdict", left)
+        moved, moved_at = 0, time.monotonic()
+        while any(feed.is_alive() for feed in self._feeds) or self._unjudged() > 0:
+            if (now := sum(self._fed) - self._unjudged()) != moved:
+                moved, moved_at = now, time.monotonic()
+            if time.monotonic() - moved_at > _STANDSTILL_SECONDS or not worker.is_alive():
+                log.error("Stopping before all pictures in hand have a verdict")
                 break
             worker.join(0.02)
         for feed in self._feeds:
             feed.check()
 
     def _unjudged(self) -> int:
-        return sum(self._fed) + self.exchange.sent - self.exchange.heard
+        """The pictures that would be lost with the queue in memory."""
+        in_memory = not self.inspector.settings.broker
+        return sum(self._fed) + self.exchange.sent - self.exchange.heard if in_memory else 0

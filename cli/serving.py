@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -125,7 +126,7 @@ def run(
         with Inspector(settings) as inspector:
             # A mistyped name would otherwise store an error for every picture.
             for line in feeds[::2]:
-                inspector.lines.live(line)
+                inspector.lines.check_commissioned(line)
             gc.freeze()  # as in `worker`
             with (
                 System.running(inspector, stop) as system,
@@ -133,7 +134,7 @@ def run(
                 monitor.serving(settings, system.ready),
             ):
                 for images in sources:
-                    system.feed(images)
+                    system.feed(images, heeds_stop=True)
                 say(f"The console is at {address}")
                 stop.wait()
 
@@ -164,6 +165,8 @@ def console(
         context = Console(settings, opened, exchange, ready=lambda: not stop.is_set())
         with serving(context, listener, stop) as address, monitor.serving(settings, context.ready):
             say(f"The console is at {address}")
+            # While requests are served already, so that the first review does not wait for torch.
+            import_module("normalworld.api.explanation")
             stop.wait()
 
 

@@ -4,29 +4,17 @@ import gc
 import getpass
 import itertools
 import math
-import os
-import re
 import sys
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from normalworld.cli import options
 from normalworld.cli.output import complain, pictures, print_decisions, progress_bars, say
 from normalworld.errors import SettingsError
-
-if TYPE_CHECKING:
-    from normalworld.messages import Image
-
-_POLL_SECONDS = 0.2
-# Any address goes to the video producer, which refuses other schemes without quoting their passwords.
-_VIDEO = re.compile(
-    r"^[a-z]+://|\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|ts|flv|wmv|mxf|h264|hevc|mjpe?g|y4m)$", re.I
-)
 
 
 def broker(
@@ -62,14 +50,21 @@ def produce(
     broker: options.Broker = None,
 ) -> None:
     """Send pictures to the workers, waiting out any outage of the broker."""
+    from normalworld.api.sources import files_to_send, images_from, is_video
     from normalworld.settings import check_line_name
     from normalworld.transport.kafka import KafkaTransport
-    from normalworld.transport.references import largest_file
 
-    settings, sent = options.settings(broker=broker), 0
-    images, count = _images(
-        check_line_name(line), sources, watch, every, options.tags(tag), largest_file(settings)
-    )
+    settings, line, tags = options.settings(broker=broker), check_line_name(line), options.tags(tag)
+    video, sent, count = any(map(is_video, sources)), 0, 0
+    if (video or watch) and (len(sources) > 1 or (video and watch)):
+        raise SettingsError("give one folder with --watch, or one video or camera without it")
+    if every is not None and not video:
+        raise SettingsError("--every applies to a video file or an rtsp:// address")
+    if video or watch:
+        stop = options.stop_on_signal()
+        images = images_from(settings, line, sources[0], tags=tags, every_seconds=every, stop=stop)
+    else:
+        images, count = files_to_send(settings, line, map(Path, sources), tags=tags)
     with KafkaTransport(settings).sender() as sender, progress_bars(shown=count > 0) as progress:
         advance = progress("Sending", count)
         if not count:
@@ -79,34 +74,6 @@ def produce(
             advance(1)
             sent += 1
     say(f"Sent {pictures(sent)} of line {line!r} to {settings.kafka.images_topic}.")
-
-
-def _images(
-    line: str, sources: list[str], watch: bool, every: float | None, tags: dict[str, str], max_bytes: int
-) -> tuple[Iterator["Image"], int]:
-    """The images, and their number, which is 0 where it is not known beforehand."""
-    video = any(_VIDEO.search(source) and not os.path.isdir(source) for source in sources)  # noqa: PTH112
-    if (video or watch) and (len(sources) > 1 or (video and watch)):
-        raise SettingsError("give one folder with --watch, or one video or camera without it")
-    if every is not None and not video:
-        raise SettingsError("--every applies to a video file or an rtsp:// address")
-    if video:
-        from normalworld.producers.video import video_images
-
-        return video_images(
-            line, sources[0], tags=tags, every_seconds=every, stop=options.stop_on_signal()
-        ), 0
-    if watch:
-        from normalworld.producers.watched import watched_images
-
-        stop = options.stop_on_signal()
-        return watched_images(line, Path(sources[0]), tags=tags, max_bytes=max_bytes, stop=stop), 0
-    from normalworld.files import find_pictures
-    from normalworld.producers.folder import folder_images
-
-    if not (files := find_pictures(map(Path, sources))):
-        raise SettingsError("there are no pictures to send in the folders given")
-    return folder_images(line, files, tags=tags, max_bytes=max_bytes), len(files)
 
 
 def simulate(
@@ -161,7 +128,6 @@ def worker(
         Inspector(settings) as inspector,
         beside(stop, partial(keep_watch, settings, inspector.store, stop)),
     ):
-        inspector.lines.most = settings.max_lines
         inspector.serve(transport, stop)
 
 
@@ -202,17 +168,16 @@ def decisions(
     broker: options.Broker = None,
 ) -> None:
     """Print decisions as the workers publish them."""
+    from normalworld.api.following import follow
     from normalworld.transport.kafka import KafkaTransport
 
     settings = options.settings(broker=broker)
     with KafkaTransport(settings).reader(from_start=from_start) as reader:
         complain(f"Reading {settings.kafka.decisions_topic}" + " from now on" * (not from_start))
-        stop, left, heard = options.stop_on_signal(), count or sys.maxsize, time.monotonic()
-        while left and not stop.is_set():
-            if batch := [found for found in reader.poll(_POLL_SECONDS) if line in (None, found.line)][:left]:
-                print_decisions(batch, as_json)
-                left, heard = left - len(batch), time.monotonic()
-            elif time.monotonic() - heard > (math.inf if idle is None else idle):
+        stop, left = options.stop_on_signal(), count or sys.maxsize
+        for batch in follow(reader, math.inf if idle is None else idle, line=line, stop=stop):
+            print_decisions(batch[:left], as_json)
+            if (left := left - len(batch)) <= 0:
                 break
 
 

@@ -29,7 +29,7 @@ class Console:
 
     @cached_property
     def explainer(self) -> "Explainer":
-        # Here, so that a console takes up torch only once somebody reviews a part.
+        # Here, so that a console answers before it has taken up torch.
         from normalworld.api.explanation import Explainer
         from normalworld.model.engine import Engine
 

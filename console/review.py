@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field
 
 from normalworld.console.context import Context, ImageKey, KnownLine
 from normalworld.console.flow import moment, rows
-from normalworld.images import to_jpeg
 from normalworld.jobs.feedback import in_force
 from normalworld.records import Label
 from normalworld.store.samples import Sample
@@ -97,6 +96,8 @@ async def explanation(request: Request, console: Context, line: KnownLine, key: 
     """Why a kept picture got its score."""
 
     def work() -> Why:
+        from normalworld.images import to_jpeg  # Here, so that the console starts without torch.
+
         found = console.explainer.of_sample(_kept(console.store, line, key))
         return Why(
             summary=found.summary,

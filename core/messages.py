@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict
@@ -37,6 +37,14 @@ class Image:
     fault: str | None = None
     # In place of `data`.
     reference: Reference | None = None
+
+    def __post_init__(self) -> None:
+        """A time that UTC cannot express could be stored but not read back, so the image goes without it."""
+        try:
+            captured_at = self.captured_at and self.captured_at.astimezone(UTC)
+        except (OverflowError, ValueError):
+            captured_at = None
+        object.__setattr__(self, "captured_at", captured_at)
 
 
 def content_hash(data: bytes) -> str:

@@ -30,13 +30,13 @@ _SECONDS = Histogram(
 
 
 class Jobs:
-    """Threads may share it. Its engine is its own, and is made when a job first needs one."""
+    """Threads may share it. Unless it is given an engine, it makes one when a job first needs it."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, engine: "Engine | None" = None) -> None:
         self._settings = settings
         self._store = store
         self._lock = threading.Lock()
-        self._engine: Engine | None = None
+        self._engine = engine
 
     def run(self, job: JobName, line: str | None = None) -> Run:
         return run_job(self._store, job, line, lambda: self._work(job, line))

@@ -6,6 +6,7 @@ import threading
 import time
 from datetime import UTC, datetime
 from functools import partial
+from typing import TYPE_CHECKING
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -20,6 +21,9 @@ from normalworld.jobs.watch import watch_loops
 from normalworld.records import JobName
 from normalworld.settings import Settings
 from normalworld.store.store import Store
+
+if TYPE_CHECKING:
+    from normalworld.model.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +43,11 @@ _LEVELS = {"promoted": logging.INFO, "held": logging.WARNING, "failed": logging.
 _AT_ONCE = datetime.fromtimestamp(0, UTC)
 
 
-def run_scheduler(settings: Settings, store: Store, stop: threading.Event) -> None:
+def run_scheduler(
+    settings: Settings, store: Store, stop: threading.Event, engine: "Engine | None" = None
+) -> None:
     """Run jobs, keep watch and take feedback until `stop` is set. Jobs that have begun are finished."""
-    dispatcher = _Dispatcher(settings, store, stop)
+    dispatcher = _Dispatcher(Jobs(settings, store, engine), Timetable(settings, store), stop)
     feedback = [partial(take_feedback, settings, store, stop)] if settings.broker else []
     with beside(stop, *watch_loops(settings, store, stop), *feedback):
         attempt("Clearing old alerts", partial(clear_removed, settings, store))
@@ -54,9 +60,9 @@ def run_scheduler(settings: Settings, store: Store, stop: threading.Event) -> No
 
 
 class _Dispatcher:
-    def __init__(self, settings: Settings, store: Store, stop: threading.Event) -> None:
-        self._jobs = Jobs(settings, store)
-        self._timetable = Timetable(settings, store)
+    def __init__(self, jobs: Jobs, timetable: Timetable, stop: threading.Event) -> None:
+        self._jobs = jobs
+        self._timetable = timetable
         self._stop = stop
         self._busy: set[tuple[str, str | None]] = set()
         self._started: dict[Task, float] = {}

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def read_image(line: str, path: Path, tags: Mapping[str, str], max_bytes: int) -
     data, captured_at, fault = b"", None, None
     try:
         status = path.stat()
-        captured_at = datetime.fromtimestamp(status.st_mtime, UTC)
+        with suppress(OverflowError, ValueError, OSError):  # a time past the year 9999
+            captured_at = datetime.fromtimestamp(status.st_mtime, UTC)
         if not stat.S_ISREG(status.st_mode):
             fault = "the file cannot be read: it is not a regular file"
         elif status.st_size > max_bytes:

@@ -19,6 +19,7 @@ import simplejpeg
 from av.container import InputContainer
 
 from normalworld.errors import SettingsError
+from normalworld.formats import MAX_PIXELS
 from normalworld.messages import Image
 from normalworld.producers.folder import as_text
 
@@ -35,7 +36,6 @@ _TIMEOUT_SECONDS = 5.0
 RECONNECT_SECONDS = 1.0
 # Fixed, so that a second run gives the same bytes.
 _QUALITY = 95
-_MAX_PIXELS = 64_000_000
 
 
 def video_images(
@@ -167,7 +167,7 @@ def _frames(container: InputContainer) -> Iterator[av.VideoFrame | str]:
     if not container.streams.video:
         return
     stream = container.streams.video[0]
-    stream.codec_context.options = {"max_pixels": str(_MAX_PIXELS)}
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
     spoiled = False
     for packet in container.demux(stream):
         try:

@@ -37,7 +37,10 @@ _LEAST_BYTES = 2**16
 def watched_images(
     line: str, folder: Path, *, tags: Mapping[str, str], max_bytes: int, stop: threading.Event
 ) -> Iterator[Image]:
-    """The pictures under `folder`, each when it is whole, until `stop` is set. New ones go before old."""
+    """The pictures under `folder`, each when it is whole, until `stop` is set. New ones go before old.
+
+    Those that have been read by then still come, since the camera may have overwritten their files.
+    """
     try:
         os.scandir(folder).close()
     except OSError as error:
@@ -66,7 +69,7 @@ class _Watch:
         with ThreadPoolExecutor(1, "watch") as thread:
             watching = thread.submit(self._watch, stop, closed)
             try:
-                while not stop.is_set() and not watching.done():
+                while not (watching.done() and self._ready.empty()):
                     with suppress(Empty):
                         image = self._ready.get(timeout=0.1)[-1]
                         self._bytes_taken += len(image.data) + _LEAST_BYTES

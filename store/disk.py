@@ -135,10 +135,12 @@ class Disk:
     def past_grace(self, path: Path) -> bool:
         return self.age(path) >= self.grace_seconds
 
-    def sweep_drafts(self) -> None:
-        for draft in self.drafts_labelled("*"):
-            if self.age(draft) > ABANDONED_SECONDS:
-                _remove(draft)
+    def sweep_drafts(self) -> int:
+        """Delete the drafts of processes that died, and count them."""
+        stale = [draft for draft in self.drafts_labelled("*") if self.age(draft) > ABANDONED_SECONDS]
+        for draft in stale:
+            _remove(draft)
+        return len(stale)
 
 
 def _remove(draft: Path) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Generic
 
@@ -16,8 +15,8 @@ from normalworld.store.damage import mends
 from normalworld.store.disk import Disk, exists, store_errors, sync, write_synced
 from normalworld.store.index import KeyIndex, Row
 from normalworld.store.keys import KEY_LENGTH
-from normalworld.store.salvage import mending
-from normalworld.store.spans import ATTEMPTS, Span, live_spans
+from normalworld.store.salvage import mending, reading_log
+from normalworld.store.spans import Span, live_spans
 
 
 class Log(Generic[Row]):
@@ -70,10 +69,7 @@ class Log(Generic[Row]):
     @store_errors()
     def read(self, equal: Mapping[str, str]) -> dict[str, Row]:
         """All rows with these values, in the log's order. For logs that fit in memory."""
-        for _ in range(ATTEMPTS - 1):
-            with suppress(FileNotFoundError):  # The file was merged into another.
-                return mending(self._disk, lambda: self._read(equal))
-        return mending(self._disk, lambda: self._read(equal))
+        return reading_log(self._disk, lambda: self._read(equal))
 
     @store_errors()
     def state(self) -> object:

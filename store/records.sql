@@ -1,7 +1,7 @@
 -- Activations and changeovers are events without being written twice, so a crash cannot lose one.
 CREATE OR REPLACE VIEW events AS
 SELECT key, line, recorded_at, kind, name, message, recorded_by, version
-FROM recorded_events WHERE kind <> 'changeover'
+FROM recorded_events
 UNION ALL
 SELECT
     md5(line || '/' || number), line, activated_at, kind, NULL,

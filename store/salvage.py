@@ -57,6 +57,14 @@ def mending(disk: Disk, action: Callable[[], T]) -> T:
                 raise StoreError(f"{error.path} reads differently from one time to the next") from error
 
 
+def reading_log(disk: Disk, action: Callable[[], T]) -> T:
+    """Like `mending`, and also again if a file is merged into another under it."""
+    for _ in range(ATTEMPTS - 1):
+        with suppress(FileNotFoundError):
+            return mending(disk, action)
+    return mending(disk, action)
+
+
 @dataclass(frozen=True)
 class _Source:
     """What can be read of a file."""

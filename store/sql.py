@@ -117,5 +117,4 @@ def _blame_damage(error: duckdb.Error, paths: Sequence[Path]) -> None:
 
         for path in reversed(paths):
             with suppress(FileNotFoundError):
-                for _ in parquet.row_groups(path):
-                    pass
+                parquet.check(path)

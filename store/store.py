@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, TextIO
 
 from normalworld.store import apart, catalog, export
 from normalworld.store.columns import JOURNALS
-from normalworld.store.disk import ABANDONED_SECONDS, GRACE_SECONDS, Disk, store_errors
+from normalworld.store.disk import GRACE_SECONDS, Disk, store_errors
 from normalworld.store.limits import Limits
 from normalworld.store.model_rows import ModelRows
 from normalworld.store.models import Models
@@ -73,9 +73,7 @@ class Store:
     def sweep_drafts(self) -> int:
         """Delete the drafts of processes that died, and count them."""
         self._disk.tick()
-        stale = [each for each in self._disk.drafts_labelled("*") if self._disk.age(each) > ABANDONED_SECONDS]
-        self._disk.sweep_drafts()
-        return len(stale)
+        return self._disk.sweep_drafts()
 
     def query(self, sql: str, *, limits: Limits | None = None) -> "pa.Table":
         """The answer to one SELECT over the views. With `limits`, it can read nothing else."""

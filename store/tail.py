@@ -1,15 +1,15 @@
 """Follows the end of a log. It goes by the order of commits, so no clock can mislead it."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from normalworld.store import parquet
 from normalworld.store.disk import Disk, store_errors
-from normalworld.store.salvage import mending
-from normalworld.store.spans import ATTEMPTS, Span, live_spans
+from normalworld.store.salvage import reading_log
+from normalworld.store.spans import Span, live_spans
 
 # A reader that is further behind than this skips the older rows.
 MOST_ROWS = 200_000
@@ -26,10 +26,7 @@ class Tail:
     @store_errors()
     def read(self) -> pa.Table | None:
         """The rows since the last call, in order, or None if there are none."""
-        for _ in range(ATTEMPTS - 1):
-            with suppress(FileNotFoundError):  # The file was merged into another.
-                return mending(self._disk, self._read)
-        return mending(self._disk, self._read)
+        return reading_log(self._disk, self._read)
 
     def _read(self) -> pa.Table | None:
         spans = [span for span in live_spans(self._folder) if span.last > self._commit]

@@ -83,7 +83,6 @@ def broker(request):
 def kafka_settings(broker, tmp_path):
     """Settings with topics, a group and a store that no other test uses."""
     name = f"test-{uuid.uuid4().hex[:12]}"
-    kafka = KafkaSettings(
-        images_topic=f"{name}.images", decisions_topic=f"{name}.decisions", group=name, partitions=4
-    )
+    topics = {f"{each}_topic": f"{name}.{each}" for each in ("images", "decisions", "events", "feedback")}
+    kafka = KafkaSettings(**topics, group=name, partitions=4)
     return Settings(broker=broker, kafka=kafka, store=tmp_path / "store")

@@ -80,7 +80,7 @@ def judge(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize(("number", "defect", "verdict"), [(102, None, "accept"), (200, "missing", "reject")])
+@pytest.mark.parametrize(("number", "defect", "verdict"), [(104, None, "accept"), (200, "missing", "reject")])
 @pytest.mark.parametrize(("line", "forms"), [("RGB", in_colour), ("L", in_grey)])
 def test_every_form_of_a_scene_gets_its_verdict_and_nearly_its_score(
     judge, line, forms, number, defect, verdict

@@ -205,10 +205,10 @@ def test_each_waiting_picture_gets_its_own_decision_and_one_more_is_refused(tmp_
 def test_a_picture_may_be_as_large_as_max_image_bytes_and_no_larger(tmp_path):
     with with_no_worker(Settings(store=tmp_path, max_image_bytes=300_000)) as (client, _):
 
-        def status(content, query="line=a"):
-            return client.post(f"/api/inspect?timeout=0.5&{query}", content=content).status_code
+        def status(content, query="line=a", timeout=120):
+            return client.post(f"/api/inspect?timeout={timeout}&{query}", content=content).status_code
 
-        assert status(bytes(300_000)) == 504
+        assert status(bytes(300_000), timeout=0.5) == 504
         assert status(bytes(300_001)) == 413
         for query in ("tag=lot", "captured_at=2026-01-01T00:00:00", "lot=7"):
             assert status(b"", query) == 422

@@ -284,7 +284,7 @@ def bombs():
 
 
 UNDER_A_CAP = """
-import pathlib, resource, sys, torch
+import av, pathlib, resource, sys, torch
 from normalworld.errors import PictureError
 from normalworld.images import Framing, decode
 torch.set_num_threads(1)

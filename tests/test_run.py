@@ -1,6 +1,7 @@
 """`run`, `demo` and `console` as whole processes."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -15,9 +16,11 @@ from console_support import address_of, client_of, copy_version, inspect
 from PIL import Image as Picture
 
 from normalworld.api.inspector import Inspector
+from normalworld.api.sources import images_from
 from normalworld.api.system import System
 from normalworld.errors import PictureError
 from normalworld.messages import Image
+from normalworld.producers.arrivals import Arrivals
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 
@@ -81,6 +84,48 @@ def test_run_refuses_a_mistake_before_it_stores_anything(
     assert Store(tray_store).query("FROM inspections").num_rows == 0
 
 
+@pytest.mark.parametrize("command", [["run", "--port", 0], ["produce"], ["produce", "--watch"]])
+@pytest.mark.parametrize(
+    "address", ["rtsp:/admin:horse@camera", "rtsp//admin:horse@camera", "admin:horse@camera"]
+)
+def test_a_mistyped_camera_address_is_refused_without_its_password(
+    normalworld, monkeypatch, command, address
+):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    ended = normalworld(*command, "trays", address)
+    assert "video" in ended.refusal
+    assert "horse" not in ended.err
+
+
+def test_pictures_that_the_watcher_has_read_ahead_are_judged_after_a_stop(
+    tray_store, trays, workplace, monkeypatch
+):
+    stop, read, consider = threading.Event(), [], Arrivals.consider
+    monkeypatch.setattr(
+        Arrivals, "consider", lambda *given: (consider(*given), read.append(given[-1].data))[0]
+    )
+    (workplace / "camera").mkdir()
+
+    def busy_until_the_stop(images):
+        for image in images:
+            stop.wait()
+            yield image
+
+    with Inspector(Settings(store=tray_store)) as inspector, System.running(inspector, stop) as system:
+        images = images_from(inspector.settings, "trays", "camera", tags={}, every_seconds=None, stop=stop)
+        system.feed(busy_until_the_stop(images), heeds_stop=True)
+        for path in (trays / "new").iterdir():
+            shutil.copy(path, "camera/next.tmp")
+            (workplace / "camera/next.tmp").replace("camera/latest.jpg")
+            wait_until(lambda path=path: path.read_bytes() in read)
+    assert verdicts(Store(tray_store)) == ["accept"] * 3 + ["reject"] * 2
+
+
+def test_the_console_starts_without_torch():
+    code = "import sys, normalworld.console.server; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"False\n"
+
+
 def test_a_signal_that_reaches_another_thread_still_ends_the_wait():
     code = """
 import signal, threading
@@ -133,7 +178,8 @@ def test_a_demo_that_stays_keeps_the_line_and_the_console_running_until_ctrl_c(s
     scratch.mkdir()
     process = start("demo", "--stay", "--good", 8, "--parts", 2, "--preset", "fast", TMPDIR=str(scratch))
     with client_of(address_of(process)) as client:
-        wait_until(lambda: "tray-0003" in client.get("/line?line=demo").text, process)
+        # Any tray after those of the summary: each is on the page for a few seconds only.
+        wait_until(lambda: re.search(r"tray-(?!000[012])\d{4}", client.get("/line?line=demo").text), process)
     process.child.send_signal(signal.SIGINT)
     ended = process.finish()
     assert (ended.code, "Caught" in ended.out) == (0, True), ended.err

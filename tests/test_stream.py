@@ -11,6 +11,7 @@ import av
 import httpx
 import pytest
 from command_support import wait_until
+from kafka import TopicPartition
 from kafka.errors import CoordinatorNotAvailableError
 from transport_support import take
 
@@ -53,8 +54,12 @@ def count_rows(folder):
         return store.query("SELECT key FROM inspections").num_rows
 
 
-def published(start):
-    return start("decisions", "--from-start", "--idle", 1.5, "--json").finish().rows
+def published(start, settings):
+    """All that the topic holds."""
+    partitions = [TopicPartition(settings.kafka.decisions_topic, n) for n in range(settings.kafka.partitions)]
+    with kafka_clients.consumer(settings) as consumer:
+        count = sum(consumer.end_offsets(partitions).values())
+    return start("decisions", "--from-start", "--count", count, "--json").finish().rows
 
 
 def assert_each_stored_once(normalworld, expected, decisions):
@@ -65,7 +70,7 @@ def assert_each_stored_once(normalworld, expected, decisions):
 
 
 def test_each_picture_gets_one_decision_and_one_row_though_a_worker_is_stopped(
-    workers, normalworld, start, trays, tray_store
+    workers, normalworld, start, trays, tray_store, kafka_settings
 ):
     Path("lot").mkdir()
     Path("lot/corrupt.png").write_bytes(b"\x89PNG")
@@ -79,12 +84,14 @@ def test_each_picture_gets_one_decision_and_one_row_though_a_worker_is_stopped(
     workers[1].child.terminate()
     assert workers[1].finish().code == 0
 
-    decisions = published(start)
+    decisions = published(start, kafka_settings)
     assert Counter(each["image_id"] for each in decisions) == Counter(list(expected))
     assert_each_stored_once(normalworld, expected, decisions)
 
 
-def test_a_killed_worker_loses_and_doubles_nothing(workers, normalworld, start, trays, tray_store):
+def test_a_killed_worker_loses_and_doubles_nothing(
+    workers, normalworld, start, trays, tray_store, kafka_settings
+):
     expected = produce(normalworld, trays, "first", 16)
     wait_until(lambda: count_rows(tray_store) >= 5, *workers)
     workers[0].child.kill()
@@ -94,7 +101,7 @@ def test_a_killed_worker_loses_and_doubles_nothing(workers, normalworld, start, 
     workers[1].child.terminate()
     assert workers[1].finish().code == 0
 
-    decisions = published(start)
+    decisions = published(start, kafka_settings)
     assert_each_stored_once(normalworld, expected, decisions)
     assert max(Counter(each["image_id"] for each in decisions if not each["replayed"]).values()) == 1
 

@@ -52,13 +52,17 @@ def test_capture_times(text):
         ([(f"tag{number}", b"") for number in range(200)], "201 headers"),
         ([("captured_at", b"2026-05-04T12:00:00")], "with an offset"),
         ([("captured_at", b"1777896000000000000")], "milliseconds"),
-        ([("captured_at", b"0001-01-01T00:00:00+01:00")], "captured_at"),
     ],
 )
 def test_a_bad_header_is_a_fault_that_names_the_cause_and_keeps_the_id(headers, cause):
     image = read([*headers, ("image_id", b"part")])
     assert cause in image.fault
     assert image.image_id == "part"
+
+
+def test_a_time_outside_the_calendar_is_dropped_and_is_no_fault():
+    image = read([("captured_at", b"0001-01-01T00:00:00+01:00")])
+    assert (image.captured_at, image.fault) == (None, None)
 
 
 def test_an_oversize_picture_is_a_fault_at_either_end():

@@ -1,12 +1,12 @@
 import io
 import threading
-import time
 from contextlib import closing
 from urllib.parse import quote
 
 import av
 import numpy as np
 import pytest
+from command_support import wait_until
 from PIL import Image
 from rtsp_camera import PASSWORD, serving
 
@@ -42,13 +42,6 @@ def grey(image):
 
 def level(image):
     return round(np.median(grey(image)) / 10)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture

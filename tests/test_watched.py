@@ -2,11 +2,11 @@ import io
 import os
 import queue
 import threading
-import time
 from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
+from command_support import wait_until
 from PIL import Image
 
 from normalworld.errors import SettingsError
@@ -62,13 +62,6 @@ def watching(folder):
     finally:
         stop.set()
         reader.join()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@
 import errno
 import threading
 import weakref
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import chain, count
 
 import numpy as np
@@ -71,9 +71,27 @@ def test_a_batch_closes_on_its_size_and_else_on_its_deadline(bench, tray, monkey
     monkeypatch.setattr(
         Worker, "_decide", lambda self, batch: sizes.append(len(batch)) or decide(self, batch)
     )
-    decisions = bench.decide([tray(str(number)) for number in range(5)], batch_wait_ms=1000)
-    assert sizes == [4, 1]
-    assert decisions[4].score == pytest.approx(decisions[0].score, abs=0.1)
+    full = bench.decide([tray(str(number)) for number in range(8)], batch_wait_ms=600_000)
+    (alone,) = bench.decide([tray("alone")], batch_wait_ms=10)
+    assert sizes == [4, 4, 1]
+    assert alone.score == pytest.approx(full[0].score, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("time", "kept"),
+    [
+        ("0001-01-01T00:00:00+01:00", False),
+        ("9999-12-31T23:59:59-05:00", False),
+        ("0001-01-01T00:00:00+00:00", True),
+        ("9999-12-31T23:59:59+00:00", True),
+    ],
+)
+def test_a_wrong_camera_clock_costs_no_verdict_and_a_resend_is_replayed(bench, tray, time, kept):
+    time = datetime.fromisoformat(time)
+    image = Image("trays", "a", tray("a").data, time)
+    first, again = bench.decide([image]) + bench.decide([image])
+    assert (first.verdict, first.captured_at) == ("accept", time if kept else None)
+    assert again == first.model_copy(update={"replayed": True})
 
 
 @pytest.mark.parametrize(("hours", "late"), [(0, False), (2, True)])
@@ -156,7 +174,9 @@ def test_a_passing_fault_is_waited_out_and_is_no_verdict(bench, tray, fail_once,
     assert "Trying again" in caplog.text
 
 
-def test_sampled_tokens_are_in_sql_and_bounded(bench, tray):
+def test_sampled_tokens_are_in_sql_and_bounded(bench, tray, monkeypatch):
+    # However near the threshold a good tray comes.
+    monkeypatch.setattr("normalworld.workers.sampler.NEAR_MISS", 0)
     rejects = [tray(f"bad-{number}", "missing") for number in range(3)]
     with bench.working(token_sample=4) as decide:
         # One at a time: the pictures of a batch run side by side, and end in any order.

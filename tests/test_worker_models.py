@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import errno
 import threading
 import weakref
 
@@ -10,10 +11,11 @@ from command_support import wait_until
 from prometheus_client import REGISTRY
 from worker_support import bench, tray  # noqa: F401
 
+from normalworld.errors import StoreError, WeightsError
 from normalworld.messages import Image
 from normalworld.model.model import TENSORS_FILE, Model
 from normalworld.store.disk import line_folder
-from normalworld.workers import decoders, lines
+from normalworld.workers import decoders, intake, lines
 
 
 class Gate:
@@ -107,12 +109,73 @@ def test_a_damaged_version_gives_errors_and_an_alert_until_it_is_mended(bench, t
         wait_until(lambda: not bench.alerts())
 
 
+def unreadable():
+    error = StoreError("the disk failed")
+    error.__cause__ = OSError(errno.EIO, "Input/output error")
+    return error
+
+
+@pytest.fixture(
+    params=[("read", unreadable), ("live", unreadable), ("read", lambda: WeightsError("the hub failed"))]
+)
+def broken(request, bench, monkeypatch):
+    """The lines that cannot load, at first `trays`."""
+    (name, error), models, failing = request.param, bench.inspector.store.models, {"trays"}
+    sound = getattr(models, name)
+
+    def step(line, *arguments):
+        if line in failing:
+            raise error()
+        return sound(line, *arguments)
+
+    monkeypatch.setattr(models, name, step)
+    monkeypatch.setattr(lines, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(intake, "_MOST_PARKED", 8)
+    return failing
+
+
+def test_a_line_that_cannot_load_stops_no_other_and_its_latest_pictures_wait(bench, tray, broken):
+    broken.clear()
+    bench.copy_model("other")
+    broken.add("trays")
+    bench.inspector.lines.load_all()
+    with bench.working(patient=True) as decide:
+        decisions = decide([*(tray(str(number)) for number in range(30)), tray("a", line="other")], 27)
+        assert [each.verdict for each in decisions if each.line == "other"] == ["accept"]
+        errors = [each.image_id for each in decisions if " failed" in (each.reason or "")]
+        assert errors == [str(number) for number in range(26)]
+        wait_until(lambda: " failed" in bench.alerts().get(("trays", "model"), ""))
+        broken.clear()
+        wait_until(lambda: len(bench.last.published) == 31 and not bench.alerts())
+    assert [each.verdict for each in bench.last.published[27:]] == ["accept"] * 4
+
+
+def test_with_no_other_line_to_hold_up_every_picture_waits(bench, tray, broken):
+    bench.inspector.lines.load_all()
+    with bench.working(patient=True) as decide:
+        decide([tray(str(number)) for number in range(14)], 0)
+        wait_until(lambda: bench.last.backlog().waiting < 14 and ("trays", "model") in bench.alerts())
+        broken.clear()
+        wait_until(lambda: len(bench.last.published) == 14)
+    assert {each.verdict for each in bench.last.published} == {"accept"}
+
+
+def test_a_worker_that_stops_leaves_the_pictures_of_a_line_that_cannot_load_uncommitted(bench, tray, broken):
+    broken.clear()
+    bench.copy_model("other")
+    broken.add("trays")
+    with bench.working(patient=True) as decide:
+        decide([tray("a"), tray("b", line="other")], 1)
+    assert [each.image.image_id for each in bench.last.committed] == ["b"]
+
+
 def test_no_more_than_max_lines_stay_loaded_and_every_line_is_served(bench, tray):
+    bench.inspector.lines = lines.Lines(bench.inspector.store.models, bench.inspector.engine, 1)
     first = weakref.ref(bench.inspector.lines.live("trays").scorer)
     for line in "abc":
         bench.copy_model(line)
     images = [tray(f"part {number}", line=line) for number in range(2) for line in "abc"]
-    decisions = bench.decide(images, patient=True, max_lines=1)
+    decisions = bench.decide(images, patient=True)
     assert [decision.verdict for decision in decisions] == ["accept"] * 6
     assert first() is None
 

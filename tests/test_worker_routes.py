@@ -42,7 +42,6 @@ def test_a_changed_mapping_in_the_settings_is_recorded_once_and_ends_an_earlier_
     assert lines == ["trays", "trays"]
     recorded = [(each.line, each.recorded_by) for each in store.logs.changeovers.read()]
     assert recorded == [("lids", "settings"), ("lids", "test"), ("trays", "settings")]
-    assert len(store.logs.events.read(kind="changeover")) == 3
 
 
 def test_an_image_that_had_no_line_is_judged_when_it_is_sent_again_with_a_route(bench, shot):

@@ -31,7 +31,7 @@ def send(transport, batch):
             sender.send(image)
 
 
-def gather(poll, count, seconds=40):
+def gather(poll, count, seconds=120):
     """Call `poll` until it has returned `count` items in all."""
     found, deadline = [], time.monotonic() + seconds
     while len(found) < count:

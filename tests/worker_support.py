@@ -54,7 +54,9 @@ class Bench:
     def working(self, *, patient=False, age=timedelta(), **settings):
         """Yields a function that sends images and waits for their decisions."""
         inspector, transport, stop = self.inspector, MemoryTransport(), threading.Event()
-        settings = Settings(**settings)
+        # A wait longer than the settings allow, for a batch that must close on its size.
+        unchecked = {name: settings.pop(name) for name in settings.keys() & {"batch_wait_ms"}}
+        settings = Settings(**settings).model_copy(update=unchecked)
         worker = Worker(settings, inspector.lines, inspector.store, Patience(stop if patient else None))
         with transport.channel() as channel, ThreadPoolExecutor(1) as thread:
             self.last = run = Run(inspector, channel, age)

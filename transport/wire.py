@@ -122,7 +122,7 @@ def _read_time(text: str, faults: list[str]) -> datetime | None:
         if re.fullmatch(r"-?[0-9]+", text):
             return from_epoch_ms(int(text))
         if (time := datetime.fromisoformat(text)).tzinfo:
-            return time.astimezone(UTC)
+            return time
     except (ValueError, OverflowError):
         pass
     faults.append(

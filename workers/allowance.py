@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import simplejpeg
 
 from normalworld.errors import PictureError
-from normalworld.images import _opened
+from normalworld.formats import opened
 
 _PROGRESSIVE = b"\xff\xc2"
 _SMALL_JPEG_PIXELS = 2_500_000
@@ -23,7 +23,7 @@ def bytes_to_decode(data: bytes) -> int:
         pixels: int = height * width
         lean = pixels < _SMALL_JPEG_PIXELS or (colours in ("YCbCr", "Gray") and _PROGRESSIVE not in data)
         return pixels * (_BYTES_A_BASELINE_PIXEL if lean else _BYTES_A_PIXEL)
-    with suppress(PictureError), _opened(data) as (picture, _):
+    with suppress(PictureError), opened(data) as (picture, _):
         return picture.width * picture.height * _BYTES_A_PIXEL
     return 0
 

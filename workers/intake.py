@@ -1,11 +1,13 @@
 """Images on their way to the encoder: each is given its line and model, and is decoded ahead of its batch."""
 
+import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from datetime import UTC, datetime
 from functools import partial
+from itertools import accumulate
 
 from normalworld.errors import ModelError
 from normalworld.settings import Settings
@@ -19,11 +21,15 @@ from normalworld.workers.patience import Patience
 from normalworld.workers.quarantine import Quarantine, mark
 from normalworld.workers.routes import Route, Routes
 
+log = logging.getLogger(__name__)
+
 _IDLE_SECONDS = 0.1
 _LOADING_SECONDS = 0.01
 _BATCHES_AHEAD = 3
 _MOST_BYTES = 256 * 2**20
 _MOST_PARKED = 4096
+# The part of either limit that is for lines which a fault keeps from loading.
+_HINDERED_SHARE = 0.5
 
 
 class Intake:
@@ -42,7 +48,7 @@ class Intake:
         self._waiting: deque[tuple[Arrival, Future[None]]] = deque()
         self._parked: dict[str | None, list[Arrival]] = {}
         self._count = self._bytes = 0
-        self._may_park = patience.stop is not None
+        self._find_model = lines.ready if patience.stop else lines.live
         self._quarantine = Quarantine(DecodingNotes(store.root) if store else None)
         self._decoders = Decoders(settings, self._quarantine, patience)
 
@@ -54,8 +60,7 @@ class Intake:
         if take_more:
             self._poll(0 if self._waiting else _LOADING_SECONDS if self._parked else _IDLE_SECONDS)
         else:
-            self._may_park = False
-            self._start([])
+            self._wind_down()
         if not self._waiting:
             return []
         deadline = time.monotonic() + self._batch_wait
@@ -72,14 +77,27 @@ class Intake:
             batch.append(arrival)
             self._waiting.popleft()
         batch = self._without_superseded(batch)
-        self._count -= len(batch)
-        self._bytes -= sum(len(arrival.delivery.image.data) for arrival in batch)
+        self._forget(batch)
         metrics.DECODE.observe(sum(arrival.seconds for arrival in batch))
         return batch
 
     def close(self) -> None:
         self._decoders.close()
         self._quarantine.close()
+
+    def _forget(self, arrivals: Sequence[Arrival]) -> None:
+        self._count -= len(arrivals)
+        self._bytes -= sum(len(arrival.delivery.image.data) for arrival in arrivals)
+
+    def _wind_down(self) -> None:
+        """Wait for the models that load. The images of the others stay uncommitted, for the next worker."""
+        if self._patience.stop:
+            self._find_model = self._lines.attempt
+        self._start([])
+        while self._parked:
+            line, left = self._parked.popitem()
+            log.error("Leaving %d pictures of line %r without a verdict", len(left), line)
+            self._forget(left)
 
     def _poll(self, timeout: float) -> None:
         full = self._bytes >= _MOST_BYTES or self._count - len(self._waiting) >= _MOST_PARKED
@@ -98,6 +116,21 @@ class Intake:
             self._bytes += len(image.data)
         self._count += len(arrivals)
         self._start(arrivals)
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Rather than stop the other lines, a line that cannot load gives its oldest images an error."""
+        most, most_bytes = _HINDERED_SHARE * _MOST_PARKED, _HINDERED_SHARE * _MOST_BYTES
+        if self._count <= most and self._bytes <= most_bytes:
+            return
+        causes = {line: cause for line, cause in self._lines.hindered().items() if line in self._parked}
+        for line, cause in causes.items():
+            parked = self._parked[line]
+            sizes = accumulate(len(arrival.delivery.image.data) for arrival in reversed(parked))
+            kept = min(sum(size <= most_bytes / len(causes) for size in sizes), int(most / len(causes)))
+            if (excess := len(parked) - kept) and self._lines.any_unhindered():
+                self._parked[line] = parked[excess:]
+                self._submit(parked[:excess], {line: f"{cause}, and no more of the line's pictures can wait"})
 
     def _start(self, arrivals: Sequence[Arrival]) -> None:
         """Of these and the parked images, start decoding those whose model is ready, and park the rest."""
@@ -109,6 +142,9 @@ class Intake:
             (ready if models[arrival.route.line] else self._parked.setdefault(arrival.route.line, [])).append(
                 arrival
             )
+        self._submit(ready, models)
+
+    def _submit(self, ready: Sequence[Arrival], models: Mapping[str | None, Live | str | None]) -> None:
         self._quarantine.note([arrival.mark for arrival in ready])
         for arrival in ready:
             model, fault = models[arrival.route.line], arrival.delivery.image.fault
@@ -118,7 +154,7 @@ class Intake:
     def _without_superseded(self, batch: list[Arrival]) -> list[Arrival]:
         """If a person has replaced a version since pictures were decoded for it, all in hand start again."""
         used = {(each.route.line or "", each.live.version) for each in batch if each.live}
-        if all(self._patience(partial(self._lines.stands, *each)) for each in used):
+        if all(self._lines.stands(*each) for each in used):
             return batch
         for _, future in self._waiting:
             future.result()
@@ -128,6 +164,6 @@ class Intake:
 
     def _model(self, line: str | None) -> Live | str | None:
         try:
-            return self._patience(partial(self._lines.ready if self._may_park else self._lines.live, line))
+            return self._patience(partial(self._find_model, line))
         except ModelError as error:
             return str(error)

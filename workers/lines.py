@@ -6,6 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from normalworld.errors import DamageError, ModelError, StoreError
 from normalworld.model.engine import Engine
 from normalworld.model.model import CARD_FILE, MODEL_FILES, TENSORS_FILE, Card, Model
 from normalworld.model.scorer import Scorer
-from normalworld.settings import Settings
 from normalworld.store.models import Models
 from normalworld.workers.patience import PASSING
 
@@ -48,15 +48,17 @@ class _Loaded(NamedTuple):
 class Lines:
     """On a GPU, ask only from the thread that scores: capturing graphs must not overlap their replay."""
 
-    def __init__(self, models: Models, engine: Engine, most: int = Settings().max_lines) -> None:
+    def __init__(self, models: Models, engine: Engine, most: int) -> None:
         self.engine = engine
         # How many lines stay loaded. The one that was used longest ago goes first.
-        self.most = most
+        self._most = most
         self._models = models
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
         self._loader = ThreadPoolExecutor(1, "loader")
         self._loading: tuple[str, Future[_Loaded]] | None = None
-        self._resting_until: dict[str, float] = {}
+        self._loading_took = 0.0
+        # For each line that a passing fault keeps from loading: the cause, and when to try again.
+        self._hindered: dict[str, tuple[str, float]] = {}
         self._news: dict[str, tuple[int | None, str | None]] = {}
         self._lock = threading.RLock()
 
@@ -69,16 +71,56 @@ class Lines:
         return (loaded or self._install(line, self._read(line, version, before))).live()
 
     def ready(self, line: str | None) -> Live | None:
-        """Like `live`, but loads on another thread. Meanwhile it gives a version that `stands`, or None."""
-        line, version = self._in_force(line)
+        """Like `live`, but loads on another thread. Meanwhile it gives a version that `stands`, or None.
+
+        A passing fault leaves the line `hindered`. It is raised only if no line's live version can be told.
+        """
+        try:
+            line, version = self._in_force(line)
+        except StoreError as error:
+            self._hinder(line or "", error, time.monotonic())
+            if not self.any_unhindered():
+                raise
+            return None
         with self._lock:
             self._collect()
             if loaded := self._current(line, version):
+                if self._hindered.pop(line, None):
+                    self._news[line] = version, loaded.fault
                 return loaded.live()
             before = self._loaded.get(line)
-            if not self._loading and time.monotonic() >= self._resting_until.get(line, 0):
-                self._loading = line, self._loader.submit(self._read, line, version, before)
+            if not self._loading and time.monotonic() >= self._hindered.get(line, ("", 0))[1]:
+                self._loading = line, self._loader.submit(self._timed_read, line, version, before)
         return before.live() if before and before.scorer and self.stands(line, before.version) else None
+
+    def attempt(self, line: str | None) -> Live | None:
+        """Like `live`, but None if the line is `hindered`, or turns out to be."""
+        started = time.monotonic()
+        try:
+            return self.ready(line) if line in self._hindered else self.live(line)
+        except PASSING as error:
+            self._hinder(line or "", error, started)
+            return None
+
+    def hindered(self) -> dict[str, str]:
+        """The lines whose last load met a fault that may pass, each with the cause."""
+        with self._lock:
+            return {line: cause for line, (cause, _) in self._hindered.items()}
+
+    def any_unhindered(self) -> bool:
+        """Whether some line has a live model that is not known to be `hindered`."""
+        with suppress(StoreError):
+            for line in set(self._models.lines()) - self.hindered().keys():
+                with suppress(StoreError):
+                    if self._models.live(line) is not None:
+                        return True
+        return False
+
+    def check_commissioned(self, line: str) -> None:
+        """Raises `ModelError` for a line that has no live model, but not for one that fails to load."""
+        with suppress(StoreError):
+            if self._models.live(line) is None:
+                raise _uncommissioned(line)
 
     def stands(self, line: str, version: int) -> bool:
         """Whether a version may still judge: it is live, or only a job's promotions have come since."""
@@ -92,17 +134,15 @@ class Lines:
                 lambda each: each.kind == "promotion", reversed(self._models.history(line))
             )
             return any(each.previous_version == version for each in promotions)
-        except DamageError:
+        except StoreError:
             return False
 
     def load_all(self) -> None:
         """Load ahead, so that no line's first picture waits."""
         for line in self._models.lines():
-            if len(self._loaded) < self.most:
-                try:
-                    self.live(line)
-                except ModelError:
-                    continue
+            if len(self._loaded) < self._most:
+                with suppress(ModelError):
+                    self.attempt(line)
 
     def news(self) -> dict[str, tuple[int | None, str | None]]:
         """For each line that was loaded since the last call: the version, and why it cannot run, if so."""
@@ -123,7 +163,7 @@ class Lines:
                 self._news[line] = None, str(error)
             raise ModelError(str(error)) from error
         if version is None:
-            raise ModelError(f"line {line[:100]!r} has no live model: commission it with `normalworld fit`")
+            raise _uncommissioned(line)
         return line, version
 
     def _current(self, line: str, version: int) -> _Loaded | None:
@@ -138,8 +178,22 @@ class Lines:
             try:
                 self._install(line, future.result())
             except PASSING as error:
-                log.warning("The model of line %r will be loaded again: %s", line, str(error))
-                self._resting_until[line] = time.monotonic() + RETRY_SECONDS
+                self._hinder(line, error, time.monotonic() - self._loading_took)
+
+    def _hinder(self, line: str, error: Exception, started: float) -> None:
+        cause = f"the live version cannot be loaded: {error}"
+        with self._lock:
+            if self._hindered.get(line, ("", 0))[0] != cause:
+                log.error("The pictures of line %r wait, since %s", line, cause)
+                self._news[line] = None, cause
+            self._hindered[line] = cause, _retry_at(started)
+
+    def _timed_read(self, line: str, version: int, before: _Loaded | None) -> _Loaded:
+        started = time.monotonic()
+        try:
+            return self._read(line, version, before)
+        finally:
+            self._loading_took = time.monotonic() - started
 
     def _read(self, line: str, version: int, before: _Loaded | None) -> _Loaded:
         started = time.monotonic()
@@ -166,8 +220,9 @@ class Lines:
         with self._lock:
             before = self._loaded.pop(line, None)
             self._loaded[line] = loaded
+            self._hindered.pop(line, None)
             self._news[line] = loaded.version, loaded.fault
-            while len(self._loaded) > self.most:
+            while len(self._loaded) > self._most:
                 self._loaded.popitem(last=False)
         if not loaded.fault:
             log.info("Line %r runs version %d", line, loaded.version)
@@ -183,6 +238,13 @@ def _refusal(version: int, error: Exception, started: float) -> _Loaded:
     # torch reports a failing device, and a lack of main memory, as a RuntimeError.
     if isinstance(error, (*PASSING, RuntimeError)) and not (missing or isinstance(error, DamageError)):
         raise error
+    return _Loaded(version, fault=f"version {version} cannot be loaded: {error}", retry_at=_retry_at(started))
+
+
+def _retry_at(started: float) -> float:
     now = time.monotonic()
-    fault = f"version {version} cannot be loaded: {error}"
-    return _Loaded(version, fault=fault, retry_at=now + max(RETRY_SECONDS, 10 * (now - started)))
+    return now + max(RETRY_SECONDS, 10 * (now - started))
+
+
+def _uncommissioned(line: str) -> ModelError:
+    return ModelError(f"line {line[:100]!r} has no live model: commission it with `normalworld fit`")

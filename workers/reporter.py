@@ -115,7 +115,7 @@ class Reporter:
             current = alerts.current()
             for line, (version, fault) in self._models.items():
                 if fault and (line, MODEL) not in current:
-                    advice = "Restore the file or roll back; until then every picture gets an error."
+                    advice = "Mend that or roll back; until then its pictures wait or get an error."
                     alerts.open(line, MODEL, f"The line's model does not run: {fault}. {advice}", version)
                 elif not fault and (line, MODEL) in current:
                     alerts.clear(line, MODEL, f"version {version} runs")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from normalworld.errors import SettingsError
 from normalworld.messages import key_of
-from normalworld.records import Changeover, Event
+from normalworld.records import Changeover
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 
@@ -111,13 +111,4 @@ def _key(number: int) -> str:
 
 def _record(store: Store, changeover: Changeover, number: int) -> bool:
     """Changeovers are numbered, so that of two processes which record one at once, one looks again."""
-    if not store.logs.changeovers.add([changeover.model_copy(update={"key": _key(number)})]):
-        return False
-    message = f"{changeover.source!r} now feeds this line" + f": {changeover.reason}" * bool(
-        changeover.reason
-    )
-    event = Event(
-        line=changeover.line, kind="changeover", message=message, recorded_by=changeover.recorded_by
-    )
-    store.logs.events.add([event])
-    return True
+    return bool(store.logs.changeovers.add([changeover.model_copy(update={"key": _key(number)})]))

@@ -32,7 +32,6 @@ class Worker:
         """Without a store, every image is scored afresh and nothing is kept."""
         self._settings = settings
         self._lines = lines
-        lines.most = settings.max_lines
         self._store = store
         self._patience = patience
         self._deadlines = {
