@@ -61,10 +61,10 @@ def test_a_query_does_not_load_torch(workplace):
     [
         (lambda plant: plant.feedback("trays", "part-1", "bad"), "'good', 'defective' or 'none'"),
         (lambda plant: plant.feedback("lids", "part-1", "good"), "there is no line 'lids'"),
-        (lambda plant: plant.send("trays", "."), "no pictures"),
+        (lambda plant: plant.send("trays", []), "no pictures"),
         (lambda plant: plant.send_images([]), "no Kafka broker"),
     ],
 )
-def test_a_mistake_raises_an_error_that_names_it(workplace, mistake, message):
+def test_a_mistake_raises_an_error_that_names_it(tray_store, mistake, message):
     with Plant() as plant, pytest.raises(NormalworldError, match=message):
         mistake(plant)
