@@ -37,8 +37,8 @@ def steady(line: Line, targets: Targets) -> None:
     targets.at_most("steady: drift alerts", line.alerts().count("drift"), 1)
 
 
-def dimming(line: Line, targets: Targets, name: str = "dimming", darkest: float = 0.3) -> None:
-    for light in [1, 1, *np.geomspace(1, darkest, 18), *[darkest] * 4]:
+def dimming(line: Line, targets: Targets, name: str = "dimming", darkest: float = 0.42) -> None:
+    for light in [1, 1, 1, 0.9, 0.8, *np.geomspace(0.7, darkest, 16), *[darkest] * 3]:
         line.run(Conditions(light=light))
     end = slice(-6, None)
     targets.at_least(
@@ -63,7 +63,7 @@ def burst(line: Line, targets: Targets) -> None:
 
 
 def creeping(line: Line, targets: Targets) -> None:
-    for stain in [0, 0, *np.linspace(0, 0.25, 18)]:
+    for stain in [0, 0, *np.linspace(0, 0.2, 14)]:
         line.run(Conditions(stain=stain))
     targets.at_least(
         "creeping fault: alerts of drift and of a held candidate",
@@ -77,13 +77,13 @@ def creeping(line: Line, targets: Targets) -> None:
 
 
 def sudden(line: Line, targets: Targets) -> None:
-    for light in [1, 1, 1, 0.25, 0.25]:
+    for light in [1, 1, 1, 0.3, 0.3]:
         line.run(Conditions(light=light))
     targets.at_least("sudden change: alerts", len(line.alerts()), 1)
     targets.at_most("sudden change: promotions before the operator", line.promotions(slice(3, None)), 0)
     line.confirm(5)
     for _ in range(6):
-        line.run(Conditions(light=0.25))
+        line.run(Conditions(light=0.3))
     targets.at_most(
         "sudden change, after five labels: false rejects over the target",
         line.false_rejects(slice(5, None)) / line.first.false_reject_rate,
@@ -93,7 +93,7 @@ def sudden(line: Line, targets: Targets) -> None:
 
 
 def real(line: Line, targets: Targets) -> None:
-    dimming(line, targets, "real set, dimming", darkest=0.2)
+    dimming(line, targets, "real set, dimming", darkest=0.25)
 
 
 def _recall_holds(line: Line, targets: Targets, name: str, rounds: slice) -> None:

@@ -3,9 +3,10 @@
 import io
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -144,7 +145,8 @@ class Line:
     def run(self, conditions: Conditions) -> Round:
         numbers = [next(self._numbers) for _ in range(self.size)]
         defective = np.random.default_rng(numbers[0]).random(self.size) < conditions.defects
-        stream = [self.parts.streamed(n, bad, conditions) for n, bad in zip(numbers, defective, strict=True)]
+        with ThreadPoolExecutor() as pool:
+            stream = list(pool.map(self.parts.streamed, numbers, defective, repeat(conditions)))
         good_probes, bad_probes = self.parts.probes(len(self.rounds), conditions)
         probes = [*good_probes, *bad_probes]
         good = np.array(

@@ -76,8 +76,8 @@ class Yardstick:
 
 def _explained(model: Model, plain: Tensor, taught: Tensor) -> Tensor:
     """Confirmed pictures must lower the score. Much of the rest may be spread all over the picture."""
-    scores, local = plain[0] - taught
-    return (scores > _HELPED * model.card.reach) & (local > model.card.reach / 2)
+    drops = plain[0] - taught
+    return (drops[0] > _HELPED * model.card.reach) & (drops[1] > model.card.reach / 2)
 
 
 def _read(model: Model, taught: Features | None, features: Features) -> Tensor:

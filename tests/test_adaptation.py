@@ -28,7 +28,7 @@ def test_a_steady_line_keeps_its_rate_where_the_literal_rule_does_not_and_a_burs
 
 
 def test_slow_dimming_is_followed_and_stays_visible_and_the_old_light_is_not_forgotten(line):
-    for light in (0.9, 0.83, 0.78, 0.75, 0.73, 0.72, 0.72):
+    for light in (0.78, 0.73, 0.7, 0.675, 0.655, 0.64, 0.64):
         line.run(Conditions(light=light))
     end = slice(-3, None)
     assert line.false_rejects(end, "frozen") > 0.2
@@ -41,7 +41,7 @@ def test_slow_dimming_is_followed_and_stays_visible_and_the_old_light_is_not_for
 
 
 def test_a_creeping_fault_stops_adaptation_and_is_still_rejected(line):
-    for stain in (0.004, 0.008, 0.012, 0.02, 0.03, 0.045, 0.06):
+    for stain in (0.02, 0.026, 0.032, 0.045, 0.06, 0.08):
         line.run(Conditions(stain=stain))
     assert {"drift", "held"} <= {*line.alerts()}
     assert line.promotions(slice(-2, None)) == 0
@@ -51,7 +51,7 @@ def test_a_creeping_fault_stops_adaptation_and_is_still_rejected(line):
 
 def test_a_sudden_change_is_held_until_an_operator_confirms_a_few_pictures(line):
     line.run(Conditions())
-    line.run(Conditions(light=0.5))
+    line.run(Conditions(light=0.45))
     assert line.false_rejects(slice(-1, None)) > 0.8
     assert line.promotions(slice(-1, None)) == 0
     assert {"rejects", "drift", "held"} <= {*line.alerts()}
@@ -60,6 +60,6 @@ def test_a_sudden_change_is_held_until_an_operator_confirms_a_few_pictures(line)
     store = line.inspector.store
     assert (line.name, approval.HELD) not in store.logs.alerts.current()
     for _ in range(2):
-        line.run(Conditions(light=0.5))
+        line.run(Conditions(light=0.45))
     assert line.false_rejects(slice(-2, None)) < 2 * RATE
     assert line.recall(slice(-2, None)) == 1

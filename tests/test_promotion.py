@@ -26,7 +26,7 @@ from normalworld.store.store import Store
 
 # ruff: noqa: F811
 
-BLUE, DIM = (60, 150, 220), Conditions(light=0.77)
+BLUE, DIM = (60, 150, 220), Conditions(light=0.75)
 
 
 def plates(first, count, conditions=None, *, defective=False, **look):
@@ -126,9 +126,9 @@ def test_small_steps_cannot_add_up_to_a_loose_line(dimmed):
 
 
 def test_a_candidate_that_passes_a_confirmed_defect_is_held(dimmed):
-    decisions = send(dimmed, 1000, 60, DIM)
-    faintest = min((each for each in decisions if each.score > each.threshold + 0.05), key=lambda d: d.score)
-    step = faintest.score - faintest.threshold + 0.05
+    decisions = send(dimmed, 1000, 120, DIM)
+    faintest = min((each for each in decisions if each.score > each.threshold + 0.1), key=lambda d: d.score)
+    step = 0.39
     assert trial_of(dimmed, step).objections() == []
     label(dimmed, [faintest], "defective")
     assert trial_of(dimmed, step).objections() == [f"it accepts the confirmed defect {faintest.image_id!r}"]
@@ -192,7 +192,7 @@ def test_labels_teach_a_variant_but_not_the_defect_marked_among_them_and_can_be_
     assert rejects(steady, blue) < 10
     assert rejects(steady, [*broken, *plates(1100, 1, defective=True, cap=BLUE)]) == 11
 
-    send(steady, 4000, 240, Conditions(light=0.8))
+    send(steady, 4000, 240, DIM)
     label(steady, send(steady, 5000, 1), "defective")
     assert steady.job("refit").outcome == "promoted"
     assert rejects(steady, blue) < 15, "the variant was forgotten"

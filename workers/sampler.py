@@ -61,8 +61,9 @@ class Sampler:
             self._writer.join()
 
     def _take(self, line: str | None, kind: Kind) -> bool:
-        now, pace, keep = time.monotonic(), self._pace[kind], self._keep[kind]
+        pace, keep = self._pace[kind], self._keep[kind]
         with self._lock:
+            now = time.monotonic()
             earned_by = max(self._earned_by.get((line, kind), now), now) + pace
             if not keep or earned_by - now > _BURST * pace or (pace and self._offers.full()):
                 return False
