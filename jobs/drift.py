@@ -20,6 +20,8 @@ _MOST_AT_ONCE = 300
 _LEAST_PICTURES = 50
 # The median's rise, in spreads of the approved model's scores, that opens the alert and that lets it clear.
 _OPENS, _CLEARS = 1.25, 0.6
+# The share of faulty parts that an adapted version may pass.
+_PASSED = 0.1
 
 
 def check_drift(store: Store, engine: Engine, settings: Settings, line: str) -> Result:
@@ -41,6 +43,9 @@ def check_drift(store: Store, engine: Engine, settings: Settings, line: str) -> 
         f"the typical score by the approved version {version} has moved by {rise:+.1f} spreads; "
         + _where(latest, card)
     )
+    if rise > _OPENS and _retreat(standing):
+        state += f"; version {version} is live again, since the adapted one passed a growing fault"
+        store.logs.alerts.clear(line, DRIFT, "the drift has grown")
     if rise > _OPENS:
         store.logs.alerts.open(line, DRIFT, f"The pictures have drifted: {state}.", version)
     elif rise < _CLEARS:
@@ -69,6 +74,32 @@ def _measure(standing: Standing, keys: Sequence[str]) -> list[Measurement]:
         )
         for index, sample in enumerate(samples)
     ]
+
+
+def _retreat(standing: Standing) -> bool:
+    """Go back to the approved version if the live one passes a local fault that has outgrown its threshold.
+
+    A model that has learned a faint mark also passes a plain one, so it is not enough to stop adapting.
+    """
+    activation, approved = standing.activation, standing.baseline
+    if activation.kind == "rollback" or standing.live.fusion == approved.fusion:
+        return False
+    latest = standing.pictures("sample", standing.keys("sample")[-_LEAST_PICTURES:])
+    if not latest:
+        return False
+    faulty = standing.yardstick(latest.examples.features).local > approved.threshold
+    if faulty.mean() < 0.5 or latest.accepted.numpy()[faulty].mean() < _PASSED:
+        return False
+    reason = "back to the approved version, since the adapted one passed a growing fault"
+    standing.store.models.activate(
+        standing.line,
+        activation.baseline_version,
+        by="drift",
+        reason=reason,
+        kind="promotion",
+        expected=activation,
+    )
+    return True
 
 
 def _clear_if_superseded(standing: Standing) -> None:

@@ -109,12 +109,8 @@ def _among(pictures: Features, defects: Features) -> Tensor:
 
 
 def to_store(material: Material, learned: Tensor) -> Examples:
-    """A varied choice of the good pictures that are not the fit's own, so that each variant keeps some."""
-    kept = material.pictures.only(
-        learned | (material.good & (material.anchors | material.confirmed) & (material.eras > 0))
-    )
-    return (
-        kept.only(most_varied(kept.features.own_keys(), _STORED))
-        if kept.names
-        else material.pictures.only(torch.arange(1))
-    )
+    """The good pictures that add most to the fit's own, so that each variant keeps some."""
+    good = learned | material.anchors | material.confirmed
+    pictures, fitted = material.pictures.only(good), material.eras[good] == _ERAS["fitted"]
+    chosen = most_varied(pictures.features.own_keys(), _STORED, fitted)
+    return pictures.only(chosen if len(chosen) else torch.arange(1))

@@ -64,14 +64,18 @@ def evenly(count: int, most: int) -> Tensor:
     return torch.arange(taken) * count // taken
 
 
-def most_varied(keys: Tensor, count: int) -> Tensor:
-    """Pick pictures one by one, each the farthest from those picked, so that rare variants stay."""
+def most_varied(keys: Tensor, count: int, given: Tensor | None = None) -> Tensor:
+    """Pick pictures one by one, each the farthest from those picked or `given`, so rare variants stay."""
     distances = torch.cdist(keys, keys).fill_diagonal_(-1).cpu()
-    picked, to_picked = [0], distances[0]
-    while len(picked) < min(count, len(keys)):
+    given = torch.zeros(len(keys), dtype=torch.bool) if given is None else given
+    picked, to_picked = (
+        list[int](),
+        torch.cat([distances[given], torch.full((1, len(keys)), torch.inf)]).amin(0),
+    )
+    for _ in range(min(count, int((~given).sum()))):
         picked.append(int(to_picked.argmax()))
         to_picked = torch.minimum(to_picked, distances[picked[-1]])
-    return torch.tensor(sorted(picked))
+    return torch.tensor(sorted(picked), dtype=torch.long)
 
 
 @cache

@@ -47,6 +47,9 @@ def test_a_creeping_fault_stops_adaptation_and_is_still_rejected(line):
     assert line.promotions(slice(-2, None)) == 0
     assert any("as with a growing fault" in run.reason for run in line.rounds[-1].runs)
     assert line.false_rejects(slice(-1, None)) > 0.98
+    changes = [(each.activated_by, each.version) for each in line.inspector.store.models.history(line.name)]
+    assert changes[1] == ("refit", 2)
+    assert changes[-1] == ("drift", 1)
 
 
 def test_a_sudden_change_is_held_until_an_operator_confirms_a_few_pictures(line):
