@@ -7,7 +7,10 @@ import pytest
 
 from normalworld.api.explanation import explain
 from normalworld.api.inspector import Inspector
+from normalworld.jobs import feedback
+from normalworld.jobs.refit import refit
 from normalworld.messages import Image
+from normalworld.records import Feedback
 from normalworld.settings import Settings
 
 
@@ -28,8 +31,25 @@ def test_every_view_shows_its_rows(inspector):
         ("misplaced", "reject", None),
     ]
     assert rows("SELECT image_id FROM tokens ORDER BY image_id") == [("good",), ("misplaced",)]
-    assert rows("SELECT line, version, live, pictures FROM models") == [("trays", 1, True, 12)]
-    assert rows("SELECT activated_by, reason FROM activations") == [("fixture", "fit")]
+    assert rows("SELECT version, live, pictures FROM models ORDER BY 1") == [(1, False, 12), (2, True, 12)]
+    assert rows("SELECT kind, baseline_version FROM activations ORDER BY number") == [
+        ("fit", 1),
+        ("approval", 2),
+    ]
+    assert rows("SELECT image_id, label, reason FROM labels_in_force") == [
+        ("misplaced", "defective", "no cap")
+    ]
+    assert rows("SELECT job, outcome FROM job_runs") == [("drift", "unchanged")]
+    assert rows("SELECT count(measures['score']) FROM measurements") == [(2,)]
+    assert rows("SELECT kind FROM events ORDER BY kind") == [
+        (kind,) for kind in ("alert", "approval", "changeover", "cleared", "fit")
+    ]
+
+
+def test_a_refit_can_start_from_what_it_holds(inspector):
+    feedback.give(inspector.store, Feedback(line="trays", image_id="good", label="defective", by="test"))
+    result = refit(inspector.store, inspector.engine, inspector.settings, "trays")
+    assert result.reason.startswith("refitted on 12 pictures")
 
 
 @pytest.mark.parametrize("name", ["good", "misplaced"])
