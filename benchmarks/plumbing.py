@@ -20,7 +20,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import tiny
 from prometheus_client.parser import text_string_to_metric_families
-from reporting import Targets, table
+from reporting import Targets, megabytes, table
 
 from normalworld.cli.main import main as run_command
 from normalworld.images import Framing, Pixels, decode
@@ -97,8 +97,7 @@ class Watched:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def megabytes(self) -> float:
-        pages = int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+        return megabytes(self._process.pid)
 
 
 @contextmanager

@@ -2,12 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
     print(flush=True)
+
+
+def megabytes(pid: int, field: str = "VmRSS") -> float:
+    """A process's resident memory on Linux, or with `VmHWM` its peak."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
 class Targets:

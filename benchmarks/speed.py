@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from bench import TRAINING_PICTURES, Bench, seconds
 from PIL import Image
+from refitting import refitting
 from reporting import Targets, table
 from stream import kafka
 
@@ -122,7 +123,7 @@ def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[st
     rates: dict[str, float] = {}
     rows = []
     for preset in presets:
-        count = 4000 if bench.on_gpu else 150 if preset == "fast" else 60
+        count = 4000 if bench.on_gpu else 400 if preset == "fast" else 100
         rates[preset] = float(np.median([bench.inspect_rate(bench.line(preset), count) for _ in range(3)]))
         plain = plain_loop(bench, preset, 50 if bench.on_gpu else 8)
         rows.append([f"`{preset}`", f"{rates[preset]:,.1f}", f"{plain:,.1f}"])
@@ -139,7 +140,7 @@ def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[st
 
 def inputs(bench: Bench, presets: list[PresetName]) -> None:
     def rate(preset: PresetName, megapixels: float, suffix: str) -> str:
-        count = round(3000 / max(megapixels, 1)) if bench.on_gpu else 30
+        count = round(3000 / max(megapixels, 1)) if bench.on_gpu else 24
         return f"{bench.inspect_rate(bench.line(preset), count, megapixels, suffix):,.1f}"
 
     header = ["pictures a second", *(f"{size:g} Mpx {suffix.upper()}" for size, suffix in INPUTS)]
@@ -201,7 +202,7 @@ def start_up(bench: Bench, targets: Targets) -> None:
 
 
 def main() -> None:
-    parts = ["stages", "worker", "inputs", "fit", "start", "kafka"]
+    parts = ["stages", "worker", "inputs", "fit", "refit", "start", "kafka"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", metavar="PYTHON")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -222,6 +223,8 @@ def main() -> None:
             inputs(bench, asked.presets)
         if "fit" in asked.only:
             fitting(bench, targets)
+        if "refit" in asked.only:
+            refitting(bench, targets)
         if "start" in asked.only:
             start_up(bench, targets)
         if "kafka" in asked.only:

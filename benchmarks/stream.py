@@ -6,11 +6,10 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from bench import Bench, seconds
-from reporting import Targets, table
+from reporting import Targets, megabytes, table
 
 from normalworld.images import decode
 from normalworld.messages import Decision, Image
@@ -33,11 +32,6 @@ def _worker(settings: Settings) -> Iterator[int]:
             yield worker.pid
         finally:
             worker.terminate()
-
-
-def _megabytes(pid: int) -> float:
-    """Resident memory, on Linux."""
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def _round_trip(sender: Sender, reader: Reader, images: list[Image]) -> float:
@@ -88,12 +82,12 @@ def kafka(bench: Bench, targets: Targets) -> None:
             for image in bench.images([line], 200):
                 time.sleep(0.02)
                 latencies.append(1000 * _round_trip(sender, reader, [image]))
-            one_line = _megabytes(pid)
+            one_line = megabytes(pid)
             for name in copies:
                 copy(name)
             _round_trip(sender, reader, bench.images(copies, len(copies)))
             many_rate = count / _round_trip(sender, reader, bench.images([line, *copies], count))
-            each_line = (_megabytes(pid) - one_line) / len(copies)
+            each_line = (megabytes(pid) - one_line) / len(copies)
     median, worst = np.percentile(latencies, [50, 99])
     rows = {
         "`inspect`, pictures a second": in_process,
