@@ -63,7 +63,7 @@ def burst(line: Line, targets: Targets) -> None:
 
 
 def creeping(line: Line, targets: Targets) -> None:
-    for stain in [0, 0, *np.linspace(0, 0.2, 14)]:
+    for stain in [0, *np.linspace(0, 0.15, 11), 0.18, 0.22, 0.27, 0.33, 0.4]:
         line.run(Conditions(stain=stain))
     targets.at_least(
         "creeping fault: alerts of drift and of a held candidate",

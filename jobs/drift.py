@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from normalworld.jobs.pictures import features_of
+from normalworld.jobs.promotion import LOCAL_BUDGET
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.messages import key_of
 from normalworld.model.crossfit import evidence_of
@@ -20,7 +21,7 @@ _MOST_AT_ONCE = 300
 _LEAST_PICTURES = 50
 # The median's rise, in spreads of the approved model's scores, that opens the alert and that lets it clear.
 _OPENS, _CLEARS = 1.25, 0.6
-# The share of faulty parts that an adapted version may pass.
+# The share of all parts that an adapted version may pass where the approved one sees a local fault.
 _PASSED = 0.1
 
 
@@ -77,7 +78,7 @@ def _measure(standing: Standing, keys: Sequence[str]) -> list[Measurement]:
 
 
 def _retreat(standing: Standing) -> bool:
-    """Go back to the approved version if the live one passes a local fault that has outgrown its threshold.
+    """Go back to the approved version if the live one passes a local fault that has outgrown the budget.
 
     A model that has learned a faint mark also passes a plain one, so it is not enough to stop adapting.
     """
@@ -87,8 +88,12 @@ def _retreat(standing: Standing) -> bool:
     latest = standing.pictures("sample", standing.keys("sample")[-_LEAST_PICTURES:])
     if not latest:
         return False
-    faulty = standing.yardstick(latest.examples.features).local > approved.threshold
-    if faulty.mean() < 0.5 or latest.accepted.numpy()[faulty].mean() < _PASSED:
+    local = standing.yardstick(latest.examples.features).local
+    passed = (local > approved.threshold) & latest.accepted.numpy()
+    if (
+        statistics.median(local) <= approved.usual_score + LOCAL_BUDGET * approved.reach
+        or passed.mean() < _PASSED
+    ):
         return False
     reason = "back to the approved version, since the adapted one passed a growing fault"
     standing.store.models.activate(

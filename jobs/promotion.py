@@ -31,7 +31,7 @@ _LEAP = 0.6
 _MOVED = 0.3
 # How far the typical part may move under the approved model, where 1 takes it to the threshold: in all, and
 # once a rise all over the picture is taken out.
-_BUDGET, _LOCAL_BUDGET = 1.5, 0.5
+_BUDGET, LOCAL_BUDGET = 1.5, 0.5
 _ROUNDING = 1e-6
 _FIGURES = re.compile(r"[0-9.]+")
 
@@ -98,11 +98,11 @@ class Trial:
         if len(self.latest.scores) < LEAST_LATEST:
             return
         rise, local = (float(np.median(scores)) - approved.usual_score for scores in self.latest)
-        spent = max(rise / _BUDGET, local / _LOCAL_BUDGET) / approved.reach
+        spent = max(rise / _BUDGET, local / LOCAL_BUDGET) / approved.reach
         if spent > 1:
             where = (
                 "in one place, as with a growing fault"
-                if local / _LOCAL_BUDGET > rise / _BUDGET
+                if local / LOCAL_BUDGET > rise / _BUDGET
                 else "all over"
             )
             yield (
@@ -145,7 +145,9 @@ def at_loosest(standing: Standing) -> bool:
 
 
 def moved(standing: Standing) -> bool:
-    return standing.shift(2 * LATEST) > _MOVED * standing.live.spread or leapt(standing)
+    """Plain defects do not count, since a run of them also lifts the median."""
+    live = standing.live
+    return standing.shift(2 * LATEST, live.threshold + live.spread) > _MOVED * live.spread or leapt(standing)
 
 
 def conclude(trial: Trial, settings: Settings, what: str, files: Callable[[], Mapping[str, bytes]]) -> Result:

@@ -1,5 +1,6 @@
 """How a line stands as a job begins: its models, its latest scores, its samples and its labels."""
 
+import math
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -109,9 +110,9 @@ class Standing:
             return None
         return Tail.of_stream(scores, self.live.false_reject_rate).rate(self.live.threshold)
 
-    def shift(self, latest: int = LATEST) -> float:
-        """How far the median of the latest scores lies above the live model's usual one."""
-        scores = self.scores[-latest:]
+    def shift(self, latest: int = LATEST, ceiling: float = math.inf) -> float:
+        """How far the median of the latest scores, up to a ceiling, lies above the live model's usual one."""
+        scores = self.scores[-latest:][self.scores[-latest:] <= ceiling]
         return float(np.median(scores)) - self.live.usual_score if len(scores) >= LEAST_LATEST else 0.0
 
     def samples(self, kind: Kind, keys: Iterable[str]) -> list[Sample]:
