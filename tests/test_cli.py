@@ -98,7 +98,7 @@ def test_inspect_gives_a_corrupt_file_an_error_and_the_rest_verdicts(normalworld
     assert len(decisions) == 6
     assert verdicts(decisions) == VERDICTS | {"good-1-cut.jpg": "error"}
     (error,) = (row for row in decisions if row["verdict"] == "error")
-    assert "truncated" in error["reason"]
+    assert "Premature end" in error["reason"]
 
     rows = {row["image_id"]: row for row in stored(normalworld)}
     assert len(rows) == 6
