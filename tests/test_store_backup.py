@@ -126,7 +126,7 @@ def test_a_lost_version_comes_back_and_an_expired_candidate_leaves_the_backup(st
     assert Store(backup).models.versions("caps") == [1, 3]
     shutil.rmtree(next(store.root.rglob("000001")))
     assert states(store.root) == ["damaged"]
-    with pytest.raises(StoreError, match="has been live"):
+    with pytest.raises(StoreError, match="it was live"):
         back_up(store.root, backup)
     assert states(store.root, repair=True, backup=backup) == ["mended"]
     assert store.models.read("caps", 1, MODEL) == MODEL
