@@ -34,7 +34,8 @@ def test_another_process_sees_each_activation_and_the_views_keep_the_history(mod
         ("caps", 3, 1, 2, "ann", "it's worse"),
     ]
     assert rows(
-        other, "SELECT * EXCLUDE created_at FROM models WHERE created_at <= now() ORDER BY version"
+        other,
+        "SELECT * EXCLUDE (created_at, made_by, parent_version) FROM models WHERE created_at <= now() ORDER BY version",
     ) == [
         ("caps", 1, True, "fast", 2.5, 0.01, 40),
         ("caps", 2, False, "fast", 2.5, 0.01, 40),

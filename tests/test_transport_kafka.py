@@ -332,7 +332,8 @@ def test_a_login_over_tls_works_and_no_secret_or_picture_is_logged(secure, own_b
 def test_a_wrong_password_is_refused_and_not_repeated(secure, caplog, monkeypatch):
     monkeypatch.setattr(kafka_clients, "CONNECT_SECONDS", 10)
     caplog.set_level(logging.DEBUG)
-    with pytest.raises(TransportError, match="refused the login") as raised:
+    # The client may see the broker hang up before it reads the refusal.
+    with pytest.raises(TransportError, match=r"refused the login|any login") as raised:
         send(KafkaTransport(changed(secure, sasl_plain_password="tr0ubador")), [])
     assert "tr0ubador" not in str(raised.value) + caplog.text
 

@@ -91,7 +91,10 @@ class Lines:
             before = self._loaded.get(line)
             if not self._loading and time.monotonic() >= self._hindered.get(line, ("", 0))[1]:
                 self._loading = line, self._loader.submit(self._timed_read, line, version, before)
-        return before.live() if before and before.scorer and self.stands(line, before.version) else None
+        # A refusal holds while its version is tried again, or the line's pictures could wait for ever.
+        if before and (before.version == version or (before.scorer and self.stands(line, before.version))):
+            return before.live()
+        return None
 
     def attempt(self, line: str | None) -> Live | None:
         """Like `live`, but None if the line is `hindered`, or turns out to be."""
