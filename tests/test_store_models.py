@@ -35,7 +35,8 @@ def test_another_process_sees_each_activation_and_the_views_keep_the_history(mod
     ]
     assert rows(
         other,
-        "SELECT * EXCLUDE (created_at, made_by, parent_version) FROM models WHERE created_at <= now() ORDER BY version",
+        "SELECT * EXCLUDE (created_at, made_by, parent_version) FROM models "
+        "WHERE created_at <= now() ORDER BY version",
     ) == [
         ("caps", 1, True, "fast", 2.5, 0.01, 40),
         ("caps", 2, False, "fast", 2.5, 0.01, 40),
