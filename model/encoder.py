@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import Dense, NormedBytes, NormedDense, attend, normalise
+from normalworld.model.byte_kernels import BytesAfterGelu, NormedBytes
+from normalworld.model.kernels import Dense, NormedDense, attend, normalise
 from normalworld.model.weights import Weights
 
 PATCH = 14
@@ -25,6 +26,8 @@ _PIXEL_STD = (0.229, 0.224, 0.225)
 _PIXEL_CENTRE = 128
 # A patch has 588 values, and the fast kernels of a GPU want a multiple of 8.
 _PADDING = (0, 4)
+# The last products of so many first blocks are never in bytes: the later blocks magnify their rounding.
+_DELICATE_BLOCKS = 2
 
 
 class _Stream(NamedTuple):
@@ -48,8 +51,15 @@ class _Stream(NamedTuple):
             basis = held @ true.T
         return cls(basis, like, in_bytes)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.in_bytes else self.like.dtype
+
     def writer(self, weight: Tensor, bias: Tensor) -> Dense:
         return Dense(self.basis @ weight, self.basis @ bias, self.like)
+
+    def writer_after_gelu(self, weight: Tensor, bias: Tensor) -> Dense | BytesAfterGelu:
+        return (BytesAfterGelu if self.in_bytes else Dense)(self.basis @ weight, self.basis @ bias, self.like)
 
     def reader(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> NormedDense | NormedBytes:
         return (NormedBytes if self.in_bytes else NormedDense)(
@@ -67,24 +77,25 @@ class Block:
             scale, shift = linear(norm)
             return weight * scale, bias + weight @ shift
 
-        def before_scale(name: str, layer_scale: str) -> Dense:
+        def before_scale(name: str, layer_scale: str) -> tuple[Tensor, Tensor]:
             weight, bias = linear(name)
             scale = weights.tensors[f"encoder.layer.{index}.{layer_scale}.lambda1"]
-            return stream.writer(weight * scale[:, None], bias * scale)
+            return weight * scale[:, None], bias * scale
 
         self._heads = weights.heads
         query, key, value = (linear(f"attention.attention.{name}") for name in ("query", "key", "value"))
         sharpness = (len(query[1]) / weights.heads) ** -0.5
         joined = (torch.cat([q * sharpness, k, v]) for q, k, v in zip(query, key, value, strict=True))
         self._qkv = stream.reader(*after_norm("norm1", *joined))
-        self._mix = before_scale("attention.output.dense", "layer_scale1")
+        self._mix = stream.writer(*before_scale("attention.output.dense", "layer_scale1"))
         self._widen = stream.reader(*after_norm("norm2", *linear("mlp.fc1")), gelu=True)
-        self._narrow = before_scale("mlp.fc2", "layer_scale2")
+        narrowing = stream.writer if index < _DELICATE_BLOCKS else stream.writer_after_gelu
+        self._narrow = narrowing(*before_scale("mlp.fc2", "layer_scale2"))
 
-    def __call__(self, tokens: Tensor) -> Tensor:
+    def update(self, tokens: Tensor) -> None:
         query, key, value = self._qkv(tokens).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        tokens = self._mix(attend(query, key, value)).add_(tokens)
-        return self._narrow(self._widen(tokens)).add_(tokens)
+        self._mix.add_to(tokens, attend(query, key, value))
+        self._narrow.add_to(tokens, self._widen(tokens))
 
 
 class Encoder:
@@ -96,7 +107,7 @@ class Encoder:
         *,
         in_bytes: bool = False,
     ) -> None:
-        """With `in_bytes`, the two products of each block that follow a norm are in 8-bit integers."""
+        """With `in_bytes`, most of the linear layers are in 8-bit integers."""
         try:
             scale, shift = (weights.tensors[f"layernorm.{name}"] for name in ("weight", "bias"))
             self._stream = stream = _Stream.of(
@@ -124,18 +135,18 @@ class Encoder:
         grid = self._positions[1:].T.reshape(1, -1, side, side)
         grid = functional.interpolate(grid, (rows, columns), mode="bicubic")
         codes = torch.cat([self._class_token + self._positions[:1], grid[0].flatten(1).T])
-        return (codes @ self._stream.basis.T).to(self._stream.like)
+        return (codes @ self._stream.basis.T).to(self._stream.like.device, self._stream.dtype)
 
     def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Bytes (batch, height, width, 3) to the mean of the layers' patches, and the last class token."""
-        batch, height, width, _ = pixels.shape
+        (batch, height, width, _), dtype = pixels.shape, self._stream.like.dtype
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
-        patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(positions.dtype) / _PIXEL_CENTRE - 1
+        patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(dtype) / _PIXEL_CENTRE - 1
         tokens = functional.pad(self._embed(functional.pad(patches, _PADDING)), (0, 0, 1, 0)) + positions
         outputs = []
         for number, block in enumerate(self.blocks[: max(layers)], start=1):
-            tokens = block(tokens)
+            block.update(tokens)
             if number in layers:
                 outputs.append(normalise(tokens))
         mean = sum(outputs[1:], outputs[0])[:, 1:] / len(outputs)
-        return self._finish(mean), self._finish(outputs[-1][:, 0].contiguous())
+        return self._finish(mean.to(dtype)), self._finish(outputs[-1][:, 0].to(dtype).contiguous())

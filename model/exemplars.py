@@ -16,10 +16,10 @@ from torch.nn import functional
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features, contrast, evenly, most_varied
 from normalworld.model.lanes import piece_size, side_by_side
+from normalworld.model.neighbours import Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
 from normalworld.model.whitening import root_whitening, second_moments, whitening
 
-NEIGHBOURS = 8
 _BANK_BYTES = 36 * 2**20
 _LEAST_BANK = 48
 # About a hundred for each channel. Fewer cost accuracy, more only time.
@@ -29,8 +29,6 @@ _MATCH_SHRINKAGE = 0.3
 _SCORE_SHRINKAGE = 0.01
 # Added, over the square of the number of distinct pictures: a few do not show all the ways that parts vary.
 _FEW_PICTURES_SHRINKAGE = 24.0
-# In squared whitened distance, where a typical leftover is about 200.
-_TEMPERATURE = 140.0
 # Even the plainest background counts for half as much as the busiest part: 0.03 ** 0.2.
 _LEAST_DETAIL = 0.03
 _DETAIL_POWER = 0.2
@@ -38,6 +36,8 @@ _SMOOTHING = 0.4
 # The shares of the patches that the two energies average.
 _EXEMPLAR_SHARE = 0.01
 _MEMORY_SHARE = 0.005
+# So many pictures pick out this share of the patches, which `memory` then compares with all the neighbours.
+_ROUGH_NEIGHBOURS, _SUSPECT_SHARE, _LEAST_SUSPECTS = 1, 0.1, 32
 
 
 def _detail(good: Features) -> Tensor:
@@ -45,13 +45,6 @@ def _detail(good: Features) -> Tensor:
     busy = functional.avg_pool2d(contrast(good.spread(32).pixels).mean(0, keepdim=True), PATCH)
     busy = functional.avg_pool2d(busy, 3, stride=1, padding=1, count_include_pad=False).flatten()
     return (busy / (busy.quantile(0.95) + 1e-6)).clamp(_LEAST_DETAIL, 1)
-
-
-def _nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest pictures and their weights, which fade to 0 at the next one, so that no score jumps."""
-    near, index = distances.topk(min(NEIGHBOURS + 1, distances.shape[1]), largest=False)
-    margin = near[:, -1:] - near[:, :-1] + 1e-6
-    return index[:, :-1], functional.normalize(margin, p=1)
 
 
 def _apart(distances: Tensor, kinship: Tensor) -> Tensor:
@@ -117,8 +110,12 @@ def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
     return field.flatten(1)
 
 
-def _worst(heat: Tensor, share: float) -> Evidence:
-    return Evidence(heat.topk(max(1, round(share * heat.shape[1]))).values.mean(1), heat)
+def _count(heat: Tensor, share: float, least: int = 1) -> int:
+    return min(max(round(share * heat.shape[1]), least), heat.shape[1])
+
+
+def _worst(heat: Tensor, count: int) -> Tensor:
+    return heat.topk(count).values.mean(1)
 
 
 @dataclass(frozen=True)
@@ -150,7 +147,7 @@ class Exemplars(Term):
         # The probes stand in for new pictures: they meet their near copies last, and never themselves.
         distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
-        index, weights = _nearest(_apart(distances, kinship))
+        index, weights = nearest(_apart(distances, kinship))
         mixing = torch.zeros_like(distances).scatter(1, index, weights).to(dtype)
         expected = mixing @ good.tokens[kept].flatten(1)
         matching = whitening(second_moments(probes - expected.view_as(probes)), _MATCH_SHRINKAGE)
@@ -168,11 +165,14 @@ class Exemplars(Term):
             whitenings=torch.empty(0),
             importance=detail**_DETAIL_POWER,
         )
-        pieces = torch.arange(len(probes)).split(piece_size(device, patches))
-        leftovers = torch.cat(
-            side_by_side(lambda i: unwhitened._leftovers(probes[i], index[i], weights[i]), pieces, device),
-            dim=1,
-        )
+        leftovers = probes.new_empty(2, *probes.shape)
+
+        def leave(piece: Tensor) -> None:
+            query = _project(probes[piece], centre, matching)
+            near = unwhitened._neighbours(index[piece], weights[piece], dtype)
+            leftovers[0, piece], leftovers[1, piece] = near.left_in_place(query), near.left_anywhere(query)
+
+        side_by_side(leave, torch.arange(len(probes)).split(piece_size(device, patches)), device)
         back = torch.linalg.inv(matching)
         fit = partial(
             _fit_scoring, back=back, detail=detail, groups=groups[probed], count=len(groups.unique())
@@ -210,27 +210,28 @@ class Exemplars(Term):
         return squares.clamp(min=0).sqrt()
 
     def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:
-        leftovers = self._leftovers(features.tokens, *_nearest(distances))
-        whitened = leftovers.flatten(1, 2) @ self.whitenings.to(leftovers.dtype)
-        lengths = torch.linalg.vector_norm(whitened, dim=2, dtype=torch.float32)
-        in_place, anywhere = lengths.square().view(2, len(features), -1) * (
-            self.importance / whitened.shape[2]
-        )
+        query = _project(features.tokens, self.centre, self.matching)
+        near = self._neighbours(*nearest(distances), query.dtype)
+        in_place = self._heat(near.left_in_place(query), 0) * self.importance
+        # `memory` rests on a few patches. Those that the very nearest pictures explain are not among them.
+        rough = self._heat(near.first(_ROUGH_NEIGHBOURS).left_anywhere(query), 1) * self.importance
+        rough_suspects, suspects = rough.topk(_count(rough, _SUSPECT_SHARE, _LEAST_SUSPECTS))
+        leftovers = near.left_anywhere(query.take_along_dim(suspects[..., None], 1))
+        exact = self._heat(leftovers, 1) * self.importance[suspects]
+        # The others' heat only shades the picture, and falls as that of the suspects did.
+        fall = exact.sum(1, keepdim=True) / (rough_suspects.sum(1, keepdim=True) + 1e-12)
+        smooth = _smoothed(in_place, features.grid)
         return {
-            "exemplar": _worst(_smoothed(in_place, features.grid), _EXEMPLAR_SHARE),
-            "memory": _worst(anywhere, _MEMORY_SHARE),
+            "exemplar": Evidence(_worst(smooth, _count(smooth, _EXEMPLAR_SHARE)), smooth),
+            "memory": Evidence(
+                _worst(exact, _count(rough, _MEMORY_SHARE)), (rough * fall).scatter(1, suspects, exact)
+            ),
         }
 
-    def _leftovers(self, tokens: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        """What each of the two expectations leaves unexplained: (2, batch, patch, channel)."""
-        dtype = tokens.dtype
-        step = self.step.to(dtype)
-        query = _project(tokens, self.centre, self.matching)
-        near = self.bank.index_select(0, index.flatten()).to(dtype).view(*index.shape, *tokens.shape[1:])
-        in_place = (weights[:, None].to(dtype) @ near.flatten(2)).view_as(query)
-        # A softmax over minus the squared distances: the query's own norm cancels, the bank's is a bias.
-        bias = weights.log()[..., None] - self.bank_norms[index] / _TEMPERATURE
-        bias = (bias - bias.mean((1, 2), keepdim=True)).flatten(1)[:, None].to(dtype)
-        pool = near.flatten(1, 2)
-        anywhere = torch.baddbmm(bias, query * (step * (2 / _TEMPERATURE)), pool.mT).softmax(2) @ pool
-        return query - torch.stack([in_place, anywhere]) * step
+    def _heat(self, leftovers: Tensor, energy: int) -> Tensor:
+        whitened = leftovers @ self.whitenings[energy].to(leftovers.dtype)
+        return torch.linalg.vector_norm(whitened.float(), dim=2).square() / whitened.shape[2]
+
+    def _neighbours(self, index: Tensor, weights: Tensor, dtype: torch.dtype) -> Neighbours:
+        levels = self.bank.index_select(0, index.flatten()).to(dtype).unflatten(0, index.shape)
+        return Neighbours(levels, self.step.to(dtype), self.bank_norms[index], weights)

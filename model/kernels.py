@@ -1,15 +1,19 @@
-"""The encoder's heavy steps, each by the fastest route that torch has for the device."""
+"""The encoder's heavy steps in floating point, each by the fastest route that torch has for the device."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_NORM_EPSILON = 1e-6
+NORM_EPSILON = 1e-6
+# oneDNN lays weights out for about this many rows.
+TYPICAL_ROWS = 1024
 # Above this many tokens, the matrix of attention weights is too large to write out.
 _MOST_PLAIN_TOKENS = 1400
-_TYPICAL_ROWS = 1024
-# A byte holds normalised values up to four standard deviations either side of its middle.
-_MIDDLE, _LEVELS_PER_UNIT = 128, 32
+# With keys about their mean, each query's largest logit is at least 0, and seldom above 60. Less this, its
+# exponential is still well within bfloat16's range.
+_LOGIT_SHIFT = 72.0
+# Up to this, a sigmoid is an exponential, within bfloat16's rounding.
+_MOST_SIGMOID = 2**-8
 
 
 class Dense:
@@ -20,12 +24,12 @@ class Dense:
         # `functional.linear` lays the weights out for oneDNN anew on each call, which costs a fifth.
         self._packed = like.is_cpu and _onednn_takes(like.dtype)
         if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, TYPICAL_ROWS)
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._packed:
             output: Tensor = torch.ops.mkldnn._linear_pointwise(
-                rows, self._weight, self._bias, *_then(self._gelu)
+                rows, self._weight, self._bias, *then(self._gelu)
             )
             return output
         if self._gelu and rows.is_cuda:
@@ -37,6 +41,9 @@ class Dense:
         rows = functional.linear(rows, self._weight, self._bias)
         return functional.gelu(rows) if self._gelu else rows
 
+    def add_to(self, tokens: Tensor, rows: Tensor) -> None:
+        tokens += self(rows)
+
 
 class NormedDense(Dense):
     """`normalise`, and then a linear layer."""
@@ -45,48 +52,45 @@ class NormedDense(Dense):
         return super().__call__(normalise(rows))
 
 
-class NormedBytes:
-    """The same in 8-bit integers, on a CPU. No channel of the rows may be far larger than the others."""
-
-    def __init__(self, weight: Tensor, bias: Tensor, like: Tensor, *, gelu: bool = False) -> None:
-        self._steps = weight.abs().amax(1).clamp(min=1e-12) / 127
-        levels = (weight / self._steps[:, None]).round().to(torch.int8)
-        self._weight = torch.ops.onednn.qlinear_prepack(levels, [_TYPICAL_ROWS, weight.shape[1]])
-        self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        self._to_levels = [like.new_full(weight.shape[1:], each) for each in (_LEVELS_PER_UNIT, _MIDDLE)]
-        # The bias takes the middle level off again, which spares oneDNN doing so for each product.
-        self._bias, self._gelu = bias - levels.sum(1) * self._steps * (_MIDDLE / _LEVELS_PER_UNIT), gelu
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        scale, shift = self._to_levels
-        levels = functional.layer_norm(rows, rows.shape[-1:], scale, shift, _NORM_EPSILON)
-        output: Tensor = torch.ops.onednn.qlinear_pointwise(
-            *(levels.clamp_(0, 255).round_().to(torch.uint8), 1 / _LEVELS_PER_UNIT, 0),
-            *(self._weight, self._steps, self._zeros, self._bias),
-            *(1.0, 0, rows.dtype),
-            *_then(self._gelu),
-        )
-        return output
-
-
 def normalise(rows: Tensor) -> Tensor:
     """Of rows with a mean of 0, for which the two norms agree. Each device has a quick kernel for one."""
     norm = functional.rms_norm if rows.is_cuda else functional.layer_norm
-    return norm(rows, rows.shape[-1:], eps=_NORM_EPSILON)
+    return norm(rows, rows.shape[-1:], eps=NORM_EPSILON)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attention from (batch, head, token, channel) to (batch, token, head x channel), for a scaled query."""
-    if query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= _MOST_PLAIN_TOKENS:
-        # The fused CPU kernel does not use AMD's bfloat16 instructions, and takes over twice as long.
-        # One head at a time keeps its weights in the core's cache.
-        heads = zip(*(part.flatten(0, 1) for part in (query, key, value)), strict=True)
-        mixed = torch.stack([(q @ k.T).softmax(1) @ v for q, k, v in heads], dim=1)
-        return mixed.view(len(mixed), len(query), -1).transpose(0, 1)
+    # The fused CPU kernel takes three times as long on AMD, whose bfloat16 instructions it does not use.
+    if query.is_cpu and _onednn_takes(query.dtype) and query.shape[2] <= _MOST_PLAIN_TOKENS:
+        return _attend_by_head(query, key, value)
     return functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).flatten(2)
 
 
-def _then(gelu: bool) -> tuple[str, tuple[()], str]:
+def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """One head's weights stay in the core's cache.
+
+    A softmax over them costs as much as both products. oneDNN cannot take an exponential as it writes a
+    product out, but it can take a sigmoid, and the sums then divide the much smaller result.
+    """
+    batch, heads, tokens, _ = query.shape
+    # oneDNN's quick kernels want contiguous rows; others take a thousand times as long.
+    query, key = query.contiguous().flatten(0, 1), key.clone(memory_format=torch.contiguous_format)
+    key, value = key.sub_(key.mean(2, keepdim=True)).flatten(0, 1), value.flatten(0, 1)
+    shift = query.new_full((tokens,), -_LOGIT_SHIFT)
+    mixed, sums = torch.empty_like(query), query.new_empty(len(query), tokens, 1)
+    for q, k, v, out, total in zip(query, key, value, mixed, sums, strict=True):
+        weights = torch.ops.mkldnn._linear_pointwise(q, k, shift, "sigmoid", (), "")
+        torch.mm(weights, v, out=out)
+        torch.sum(weights, 1, keepdim=True, out=total)
+    mixed /= sums
+    for head, most in enumerate(sums.amax((1, 2)).tolist()):
+        if most > _MOST_SIGMOID:
+            mixed[head] = (query[head] @ key[head].T).softmax(1) @ value[head]
+    return mixed.unflatten(0, (batch, heads)).transpose(1, 2).flatten(2)
+
+
+def then(gelu: bool) -> tuple[str, tuple[()], str]:
+    """How oneDNN is told what follows a product."""
     return ("gelu", (), "none") if gelu else ("none", (), "")
 
 

@@ -1,0 +1,44 @@
+"""The good pictures most like a given one, and what they leave unexplained of its patches."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_NEIGHBOURS = 8
+# In squared whitened distance, where a typical leftover is about 200.
+_TEMPERATURE = 140.0
+
+
+def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest pictures and their weights, which fade to 0 at the next one, so that no score jumps."""
+    near, index = distances.topk(min(_NEIGHBOURS + 1, distances.shape[1]), largest=False)
+    margin = near[:, -1:] - near[:, :-1] + 1e-6
+    return index[:, :-1], functional.normalize(margin, p=1)
+
+
+class Neighbours(NamedTuple):
+    """The nearest comes first. Queries and leftovers are (batch, patch, channel)."""
+
+    levels: Tensor  # batch, neighbour, patch, channel; in units of `step`
+    step: Tensor  # channel
+    norms: Tensor  # batch, neighbour, patch; squared
+    weights: Tensor  # batch, neighbour
+
+    def first(self, count: int) -> Self:
+        return type(self)(self.levels[:, :count], self.step, self.norms[:, :count], self.weights[:, :count])
+
+    def left_in_place(self, query: Tensor) -> Tensor:
+        """Each patch less the mean of those in its place."""
+        expected = self.weights[:, None].to(query.dtype) @ self.levels.flatten(2)
+        return query.addcmul(expected.view_as(query), self.step, value=-1)
+
+    def left_anywhere(self, query: Tensor) -> Tensor:
+        """Any patches, each less the mean of those most like it."""
+        # A softmax over minus the squared distances: the query's own norm cancels, the bank's is a bias.
+        bias = self.weights.log()[..., None] - self.norms / _TEMPERATURE
+        bias = (bias - bias.mean((1, 2), keepdim=True)).flatten(1)[:, None].to(query.dtype)
+        pool = self.levels.flatten(1, 2)
+        expected = torch.baddbmm(bias, query * (self.step * (2 / _TEMPERATURE)), pool.mT).softmax(2) @ pool
+        return query.addcmul(expected, self.step, value=-1)
