@@ -5,7 +5,7 @@ for far longer whenever a decoder or another process takes one of them.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
@@ -42,10 +42,17 @@ _lanes = cache(one_core_each)
 def side_by_side(
     work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device
 ) -> list[Result]:
+    return list(begin(work, pieces, device))
+
+
+def begin(
+    work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device, ahead: int = 0
+) -> Iterator[Result]:
+    """The results in order. It returns at once if the lanes take the work, behind `ahead` other pieces."""
     # Too few pieces are done sooner by all cores together.
-    if device.type == "cpu" and 1 < torch.get_num_threads() < 2 * len(pieces):
-        return list(_lanes(torch.get_num_threads(), "lane").map(work, pieces))
-    return [work(piece) for piece in pieces]
+    if device.type == "cpu" and 1 < torch.get_num_threads() < 2 * (ahead + len(pieces)):
+        return _lanes(torch.get_num_threads(), "lane").map(work, pieces)
+    return iter([work(piece) for piece in pieces])
 
 
 def piece_size(device: torch.device, patches: int) -> int:

@@ -2,9 +2,11 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from normalworld.messages import Decision
 from normalworld.transport.base import Channel, Delivery
@@ -14,9 +16,15 @@ from normalworld.workers.patience import Patience
 _MOST_BATCHES = 8
 _WAKE_SECONDS = 0.1
 
-Batch = tuple[Sequence[Delivery], Sequence[Decision]]
 # Makes decisions durable, and returns the ones that count: for an image seen before, its first.
 Record = Callable[[Sequence[Decision]], Sequence[Decision]]
+
+
+class Batch(NamedTuple):
+    deliveries: Sequence[Delivery]
+    decisions: Sequence[Decision]
+    # By the monotonic clock, until when it may wait for later batches to share its commit.
+    due: float
 
 
 class Committer:
@@ -51,17 +59,24 @@ class Committer:
     def _run(self) -> None:
         try:
             while True:
-                # Batches that piled up meanwhile share one sync of the disk.
-                batches = [self._batches.get(), *(self._batches.get() for _ in range(self._batches.qsize()))]
-                deliveries = [delivery for batch in batches if batch for delivery in batch[0]]
+                batches = self._gather()
+                deliveries = [delivery for batch in batches if batch for delivery in batch.deliveries]
                 if deliveries:
                     self._commit(
-                        deliveries, [decision for batch in batches if batch for decision in batch[1]]
+                        deliveries, [decision for batch in batches if batch for decision in batch.decisions]
                     )
                 if None in batches:
                     return
         except BaseException as error:
             self._failure = error
+
+    def _gather(self) -> list[Batch | None]:
+        """Batches to share one sync of the disk: those that piled up, and that come before any is due."""
+        batches = [self._batches.get()]
+        with suppress(queue.Empty):
+            while (left := min(batch.due if batch else 0 for batch in batches) - time.monotonic()) > 0:
+                batches.append(self._batches.get(timeout=left))
+        return batches + [self._batches.get() for _ in range(self._batches.qsize())]
 
     def _commit(self, deliveries: Sequence[Delivery], decisions: Sequence[Decision]) -> None:
         with metrics.STORE.time():

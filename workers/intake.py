@@ -55,6 +55,11 @@ class Intake:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def behind(self) -> bool:
+        """Whether images are waiting for their batch."""
+        return bool(self._waiting)
+
     def next_batch(self, *, take_more: bool) -> list[Arrival]:
         """The oldest images, once they fill a batch or the first has waited long enough. None when idle."""
         if take_more:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _MOST_WAITING = 64
 # A worker keeps this many of a line's pictures in a row before the pace applies: enough for a refit.
 _BURST = 200
+# Each write lists thousands of files, so those that follow one closely are gathered for this long.
+_GATHER_SECONDS = 0.2
 
 
 class _Offer(NamedTuple):
@@ -43,6 +45,7 @@ class Sampler:
         # For each line and kind, the time by which all that has been taken is earned.
         self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._lock = threading.Lock()
+        self._closing = threading.Event()
         self._offers: queue.Queue[_Offer | None] = queue.Queue(_MOST_WAITING)
         self._writer = threading.Thread(target=self._run, name="sampler", daemon=True)
 
@@ -57,6 +60,7 @@ class Sampler:
 
     def close(self) -> None:
         if self._writer.is_alive():
+            self._closing.set()
             self._offers.put(None)
             self._writer.join()
 
@@ -85,6 +89,8 @@ class Sampler:
                     log.warning("The tokens of %d pictures were not kept: %s", len(samples), error)
             if any(offer is None for offer in offers):
                 return
+            if len(offers) < _MOST_WAITING // 4:
+                self._closing.wait(_GATHER_SECONDS)
 
 
 def _sample(offer: _Offer) -> Sample:

@@ -3,16 +3,17 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from normalworld.messages import Decision, image_key
-from normalworld.model.lanes import side_by_side
+from normalworld.model.lanes import begin
 from normalworld.model.scorer import Finding, Scorer
 from normalworld.settings import Settings
 from normalworld.store.store import Store
@@ -25,6 +26,7 @@ from normalworld.workers.lines import Lines, Live
 from normalworld.workers.patience import Patience
 from normalworld.workers.reporter import Reporter
 from normalworld.workers.sampler import Sampler
+from normalworld.workers.scoring import Scoring
 
 
 class Worker:
@@ -52,13 +54,13 @@ class Worker:
             intake = stack.enter_context(closing(Intake(channel, lines, store, self._settings, patience)))
             record = store.inspections.append if store else list
             committer = stack.enter_context(closing(Committer(record, channel, patience)))
+            scoring = stack.enter_context(closing(Scoring(committer, lines.engine.batch_size)))
             stack.enter_context(metrics.RUNNING.track_inprogress())
             while not stop.is_set() or len(intake):
-                committer.check()
+                scoring.make_room()
                 if batch := intake.next_batch(take_more=not stop.is_set()):
-                    with metrics.SCORE.time():
-                        decisions = patience(partial(self._decide, batch))
-                    committer.submit(([arrival.delivery for arrival in batch], decisions))
+                    urgent = not intake.behind or any(each.route.line in self._deadlines for each in batch)
+                    scoring.start(batch, partial(self._begin, batch), urgent=urgent)
                     if reporter:
                         reporter.done += len(batch)
 
@@ -78,8 +80,9 @@ class Worker:
                 stored.setdefault(arrival.key, found)
         return stored
 
-    def _decide(self, batch: Sequence[Arrival]) -> list[Decision]:
-        decided = self._stored(batch)
+    def _begin(self, batch: Sequence[Arrival], ahead: int) -> Iterator[dict[str, Decision]]:
+        """The decisions by key, in parts, of which some may still be in the making."""
+        decided = self._patience(partial(self._stored, batch))
         by_model: dict[Live, dict[str, Arrival]] = defaultdict(dict)
         for arrival in batch:
             if arrival.key in decided:
@@ -90,13 +93,11 @@ class Worker:
                 decided[arrival.key] = self._decision(arrival, verdict="error", reason=arrival.fault)
         # On a CPU each picture is a piece, so that pictures of different lines also run side by side.
         pieces = [
-            (live.scorer, piece)
+            partial(self._score, live.scorer, piece)
             for live, by_key in by_model.items()
             for piece in live.scorer.pieces(list(by_key.values()))
         ]
-        for scored in side_by_side(lambda piece: self._score(*piece), pieces, self._lines.engine.device):
-            decided |= scored
-        return [decided[arrival.key] for arrival in batch]
+        return chain([decided], begin(self._patience, pieces, self._lines.engine.device, ahead))
 
     def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
         """In halves, if the device's memory does not hold them all."""
