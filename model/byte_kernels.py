@@ -1,20 +1,50 @@
-"""Linear layers in 8-bit integers, on a CPU. Each row gets a scale of its own, so nothing is calibrated."""
+"""The encoder's heavy steps in 8-bit integers, on a CPU. Scales come from each picture: none is calibrated."""
 
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, then
+from normalworld.model import byte_loops as loops
+from normalworld.model.byte_attention import attend
+from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, Kernels, Linear, Step, Update, then
 
-# A byte holds normalised values up to four standard deviations either side of its middle.
-_MIDDLE, _LEVELS_PER_UNIT = 128, 32
-# GELU never goes below -0.17. That gets the levels under its zero, and a row's largest value those above.
-_GELU_DIP, _GELU_ZERO, _GELU_LEVELS = 0.171, 28, 225
+
+class ByteKernels(Kernels):
+    """No channel of the tokens may be far larger than the others."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__(like)
+        self.held = torch.float32
+        # Elsewhere torch multiplies two matrices of bytes by a plain loop.
+        self._attends_in_bytes = torch.cpu.get_capabilities().get("avx512_vnni")
+
+    def normed(self, layer: Linear, *, gelu: bool = False) -> Step:
+        product = _Product(layer.weight, layer.bias, loops.MIDDLE, 1 / loops.LEVELS_PER_UNIT)
+        return partial(_after_norm, partial(product, dtype=self.like.dtype, gelu=True) if gelu else product)
+
+    def adding(self, layer: Linear) -> Update:
+        return partial(_add, loops.round_rows, _Product(layer.weight, 0.0, loops.MIDDLE), layer.bias.numpy())
+
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
+        # The later blocks would magnify this one's rounding to thrice that of all the rest.
+        if first:
+            return self.normed(widen, gelu=True), super().adding(narrow)
+        product = _Product(narrow.weight, 0.0, loops.GELU_ZERO)
+        return self.normed(widen), partial(_add, loops.round_gelu, product, narrow.bias.numpy())
+
+    def attend(self, qkv: Tensor, heads: int) -> Tensor:
+        if not self._attends_in_bytes:
+            return super().attend(qkv, heads)
+        return torch.from_numpy(attend(qkv.numpy(), heads))
 
 
 class _Product:
     """Of levels that stand for (level - `zero`) x `step`."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | float, zero: int, step: float) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | float, zero: int, step: float = 1.0) -> None:
         steps = weight.abs().amax(1).clamp(min=1e-12) / 127
         levels = (weight / steps[:, None]).round().to(torch.int8)
         self._weight = torch.ops.onednn.qlinear_prepack(levels, [TYPICAL_ROWS, weight.shape[1]])
@@ -22,44 +52,35 @@ class _Product:
         # The bias takes the zero off, which spares oneDNN doing so for each product.
         self._bias = bias - levels.sum(1) * self._steps * zero
 
-    def __call__(self, levels: Tensor, dtype: torch.dtype, *, gelu: bool = False) -> Tensor:
-        """`levels` are floats from 0 to below 256, which are rounded down."""
-        # torch's direct way to bytes is not vectorised, and takes five times as long.
-        levels = levels.to(torch.int16).to(torch.uint8)
-        output: Tensor = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, self._weight, self._steps, self._zeros, self._bias, 1.0, 0, dtype, *then(gelu)
+    def __call__(
+        self, levels: loops.Bytes, *, dtype: torch.dtype = torch.float32, gelu: bool = False
+    ) -> Tensor:
+        output: Tensor = torch.ops.onednn.qlinear_pointwise.default(
+            *(torch.from_numpy(levels), 1.0, 0),
+            *(self._weight, self._steps, self._zeros, self._bias),
+            *(1.0, 0, dtype, *then(gelu)),
         )
         return output
 
 
-class NormedBytes:
-    """As `NormedDense`, for rows in float32. No channel of them may be far larger than the others."""
-
-    def __init__(self, weight: Tensor, bias: Tensor, like: Tensor, *, gelu: bool = False) -> None:
-        self._product = _Product(weight, bias, _MIDDLE, 1 / _LEVELS_PER_UNIT)
-        self._middle = torch.full(weight.shape[1:], _MIDDLE + 0.5)
-        self._dtype, self._gelu = like.dtype, gelu
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        channels = rows.shape[-1]
-        squares = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square_()
-        scales = squares.add_(channels * NORM_EPSILON).rsqrt_()
-        levels = torch.addcmul(self._middle, rows, scales, value=_LEVELS_PER_UNIT * channels**0.5)
-        return self._product(levels.clamp_(0, 255), self._dtype, gelu=self._gelu)
+def _rows(tensor: Tensor) -> loops.Floats:
+    return tensor.numpy().reshape(-1, tensor.shape[-1])
 
 
-class BytesAfterGelu:
-    """As `Dense`, for rows that come from GELU."""
+def _after_norm(product: Callable[[loops.Bytes], Tensor], tokens: Tensor) -> Tensor:
+    levels = np.empty(tokens.shape, np.uint8)
+    loops.round_normalised(_rows(tokens), NORM_EPSILON, levels.reshape(-1, tokens.shape[-1]))
+    return product(levels)
 
-    def __init__(self, weight: Tensor, bias: Tensor, like: Tensor) -> None:
-        self._product, self._bias = _Product(weight, 0.0, _GELU_ZERO, 1.0), bias
-        self._zero = like.new_full(weight.shape[1:], _GELU_ZERO + 0.5)
-        self._bits = torch.int16 if like.element_size() == 2 else torch.int32
 
-    def add_to(self, tokens: Tensor, rows: Tensor) -> None:
-        """This overwrites the rows."""
-        # Positive floats sort as their bits do, and integers' maximum is found ten times as fast.
-        largest = rows.view(self._bits).amax(-1, keepdim=True).view(rows.dtype)
-        scales = _GELU_LEVELS / largest.clamp_(min=_GELU_DIP * _GELU_LEVELS / _GELU_ZERO)
-        levels = torch.addcmul(self._zero, rows, scales, out=rows)
-        tokens.addcdiv_(self._product(levels, tokens.dtype), scales.to(tokens.dtype)).add_(self._bias)
+def _add(
+    round_each: Callable[[loops.Floats, loops.Bytes, loops.Floats], None],
+    product: _Product,
+    bias: loops.Floats,
+    tokens: Tensor,
+    source: Tensor,
+) -> None:
+    rows = _rows(source)
+    levels, scales = np.empty(rows.shape, np.uint8), np.empty(len(rows), np.float32)
+    round_each(rows, levels, scales)
+    loops.add_scaled(_rows(tokens), product(levels).numpy(), scales, bias)

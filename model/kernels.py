@@ -1,5 +1,8 @@
 """The encoder's heavy steps in floating point, each by the fastest route that torch has for the device."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,12 +18,21 @@ _LOGIT_SHIFT = 72.0
 # Up to this, a sigmoid is an exponential, within bfloat16's rounding.
 _MOST_SIGMOID = 2**-8
 
+Step = Callable[[Tensor], Tensor]
+# Takes the tokens and some rows, and adds what it makes of the rows to the tokens.
+Update = Callable[[Tensor, Tensor], None]
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # out, in
+    bias: Tensor
+
 
 class Dense:
     """A linear layer, with or without GELU after it."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, like: Tensor, *, gelu: bool = False) -> None:
-        self._weight, self._bias, self._gelu = weight.to(like).contiguous(), bias.to(like), gelu
+    def __init__(self, layer: Linear, like: Tensor, *, gelu: bool = False) -> None:
+        self._weight, self._bias, self._gelu = layer.weight.to(like).contiguous(), layer.bias.to(like), gelu
         # `functional.linear` lays the weights out for oneDNN anew on each call, which costs a fifth.
         self._packed = like.is_cpu and _onednn_takes(like.dtype)
         if self._packed:
@@ -45,25 +57,41 @@ class Dense:
         tokens += self(rows)
 
 
-class NormedDense(Dense):
-    """`normalise`, and then a linear layer."""
+class Kernels:
+    """What a block of the encoder is made of, on the device and in the precision of `like`."""
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return super().__call__(normalise(rows))
+    def __init__(self, like: Tensor) -> None:
+        self.like = like
+        # The precision of the tokens between the steps.
+        self.held = like.dtype
+
+    def normed(self, layer: Linear, *, gelu: bool = False) -> Step:
+        """`normalise`, and then the layer."""
+        dense = Dense(layer, self.like, gelu=gelu)
+        return lambda tokens: dense(normalise(tokens))
+
+    def adding(self, layer: Linear) -> Update:
+        return Dense(layer, self.like).add_to
+
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
+        """`normalise`, a layer, GELU and a layer, in two steps."""
+        return self.normed(widen, gelu=True), self.adding(narrow)
+
+    def attend(self, qkv: Tensor, heads: int) -> Tensor:
+        """From (batch, token, 3 x head x channel), with a scaled query, to (batch, token, head x channel)."""
+        query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        # The fused CPU kernel takes three times as long on AMD, whose bfloat16 instructions it does not use.
+        if qkv.is_cpu and _onednn_takes(qkv.dtype) and qkv.shape[1] <= _MOST_PLAIN_TOKENS:
+            mixed = _attend_by_head(query, key, value)
+        else:
+            mixed = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+        return mixed.transpose(1, 2).flatten(2)
 
 
 def normalise(rows: Tensor) -> Tensor:
     """Of rows with a mean of 0, for which the two norms agree. Each device has a quick kernel for one."""
     norm = functional.rms_norm if rows.is_cuda else functional.layer_norm
     return norm(rows, rows.shape[-1:], eps=NORM_EPSILON)
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attention from (batch, head, token, channel) to (batch, token, head x channel), for a scaled query."""
-    # The fused CPU kernel takes three times as long on AMD, whose bfloat16 instructions it does not use.
-    if query.is_cpu and _onednn_takes(query.dtype) and query.shape[2] <= _MOST_PLAIN_TOKENS:
-        return _attend_by_head(query, key, value)
-    return functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2).flatten(2)
 
 
 def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -86,7 +114,7 @@ def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for head, most in enumerate(sums.amax((1, 2)).tolist()):
         if most > _MOST_SIGMOID:
             mixed[head] = (query[head] @ key[head].T).softmax(1) @ value[head]
-    return mixed.unflatten(0, (batch, heads)).transpose(1, 2).flatten(2)
+    return mixed.unflatten(0, (batch, heads))
 
 
 def then(gelu: bool) -> tuple[str, tuple[()], str]:
