@@ -1,6 +1,5 @@
 """From the bytes of a camera's file to the pixels that a line's encoder sees."""
 
-import io
 import math
 import re
 from dataclasses import dataclass
@@ -94,14 +93,16 @@ def decode(data: bytes, framing: Framing) -> Pixels:
 
 def to_jpeg(pixels: Pixels) -> bytes:
     """A small copy of framed pixels, to keep beside their tokens."""
-    encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, "JPEG", quality=95, subsampling=0)
-    return encoded.getvalue()
+    encoded: bytes = simplejpeg.encode_jpeg(
+        np.ascontiguousarray(pixels), 95, colorsubsampling="444", fastdct=False
+    )
+    return encoded
 
 
 def from_jpeg(data: bytes) -> Pixels:
-    with opened(data) as (picture, _):
-        return np.asarray(picture)
+    """The reverse of `to_jpeg`."""
+    pixels: Pixels = simplejpeg.decode_jpeg(data)
+    return pixels
 
 
 def _check_shape(width: int, height: int, framing: Framing) -> None:

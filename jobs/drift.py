@@ -60,7 +60,7 @@ def _measure(standing: Standing, keys: Sequence[str]) -> list[Measurement]:
     samples = [sample for sample in standing.samples("sample", keys) if sample.model_version >= version]
     if not samples:
         return []
-    model, features = standing.model(version), features_of(samples, standing.engine)
+    model, features = standing.baseline_model, features_of(samples, standing.engine)
     measures = measure(model.card.fusion, evidence_of(model.terms, features), features)
     return [
         Measurement(
@@ -83,9 +83,9 @@ def _retreat(standing: Standing) -> bool:
     A model that has learned a faint mark also passes a plain one, so it is not enough to stop adapting.
     """
     activation, approved = standing.activation, standing.baseline
-    if activation.kind == "rollback" or standing.live.fusion == approved.fusion:
+    if activation.kind == "rollback" or not standing.refitted:
         return False
-    latest = standing.pictures("sample", standing.keys("sample")[-_LEAST_PICTURES:])
+    latest = standing.latest(_LEAST_PICTURES)
     if not latest:
         return False
     local = standing.yardstick(latest.examples.features).local

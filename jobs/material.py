@@ -72,9 +72,7 @@ def gather(standing: Standing, keys: list[str], *, relabelled: bool) -> tuple[Ma
     if rejects := standing.pictures("flagged", flagged):
         explained = rejects.examples.only(yardstick.explains(rejects.examples.features))
         take("flagged", passing(explained) if explained.names else explained)
-    before = standing.live.fusion != approved.fusion and recent_set(
-        store, engine, line, standing.activation.version
-    )
+    before = standing.refitted and recent_set(store, engine, line, standing.activation.version)
     if before:
         # They were tested when they were learned, perhaps by labels whose pictures have since expired.
         take("learned before", passing(before) if standing.retracted else before)
@@ -111,6 +109,6 @@ def _among(pictures: Features, defects: Features) -> Tensor:
 def to_store(material: Material, learned: Tensor) -> Examples:
     """The good pictures that add most to the fit's own, so that each variant keeps some."""
     good = learned | material.anchors | material.confirmed
-    pictures, fitted = material.pictures.only(good), material.eras[good] == _ERAS["fitted"]
-    chosen = most_varied(pictures.features.own_keys(), _STORED, fitted)
-    return pictures.only(chosen if len(chosen) else torch.arange(1))
+    fitted = material.eras[good] == _ERAS["fitted"]
+    chosen = most_varied(material.pictures.features.own_keys()[good], _STORED, fitted)
+    return material.pictures.only(good.nonzero()[:, 0][chosen if len(chosen) else torch.arange(1)])

@@ -1,6 +1,6 @@
 """Stored pictures as features: the samples of a line, and the sets that lie beside its models."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,11 @@ import torch
 
 from normalworld.images import Framing, decode, from_jpeg, to_jpeg
 from normalworld.model import archive
+from normalworld.model.encoder import PATCH
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.fitting import Examples
+from normalworld.model.lanes import side_by_side
 from normalworld.model.model import CARD_FILE, Card
 from normalworld.settings import Settings
 from normalworld.store.samples import Sample
@@ -21,18 +23,20 @@ def card_of(store: Store, line: str, version: int) -> Card:
     return Card.from_json(store.models.read(line, version, [CARD_FILE])[CARD_FILE])
 
 
-def features_of(samples: Iterable[Sample], engine: Engine) -> Features:
+def features_of(samples: Sequence[Sample], engine: Engine) -> Features:
     """Of one sample or more, which share a grid."""
-    pixels, tokens = [], []
-    for sample in samples:
-        pixels.append(from_jpeg(sample.picture))
-        packed = torch.tensor(np.frombuffer(sample.tokens, np.float16))
-        tokens.append(packed.view(-1, sample.dim).to(engine.device, engine.dtype))
-    return Features(
-        torch.from_numpy(np.stack(pixels)).to(engine.device),
-        torch.stack([each[1:] for each in tokens]),
-        torch.stack([each[0] for each in tokens]),
-    )
+    first = samples[0]
+    shape = len(samples), first.rows * PATCH, first.columns * PATCH, 3
+    pixels = torch.empty(shape, dtype=torch.uint8, device=engine.device)
+    features = Features.empty(pixels, first.rows * first.columns, first.dim, engine.dtype)
+
+    def fill(number: int) -> None:
+        packed = torch.tensor(np.frombuffer(samples[number].tokens, np.float16)).view(-1, first.dim)
+        features.class_token[number], features.tokens[number] = packed[0], packed[1:]
+        pixels[number] = torch.from_numpy(from_jpeg(samples[number].picture))
+
+    side_by_side(fill, range(len(samples)), engine.device)
+    return features
 
 
 def stored_set(

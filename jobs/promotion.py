@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtr
 
 from normalworld.jobs import approval
 from normalworld.jobs.pictures import card_of
@@ -68,7 +68,8 @@ class Trial:
         if not count:
             return
         rate = card.false_reject_rate
-        allowed = binom.ppf(_CONFIDENCE, count, min(_RATE_TOLERANCE * rate, 1))
+        # The binomial's quantile. `scipy.stats` would take over a second to import.
+        allowed = bdtr(np.arange(count + 1), count, min(_RATE_TOLERANCE * rate, 1)).searchsorted(_CONFIDENCE)
         newly = int(((self.held_out > card.threshold) & (self.held_out_live <= live.threshold)).sum())
         estimate = Tail.of_stream(self.held_out, rate).rate(card.threshold)
         if newly > allowed:

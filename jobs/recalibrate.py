@@ -37,7 +37,7 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
         withdraw(standing, "recalibrate")
         return _unchanged(f"on target: {state}")
 
-    latest = standing.pictures("sample", standing.keys("sample")[-LATEST:])
+    latest = standing.latest(LATEST)
     if not latest or len(latest.accepted) < LEAST_LATEST:
         return _unchanged(f"too little data: {state}, but it takes {LEAST_LATEST} samples to check drift")
     apart = np.arange(len(scores)) % _HELD_OUT_EVERY == 0

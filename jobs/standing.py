@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
@@ -56,13 +57,21 @@ class Standing:
         self.baseline = card_of(store, line, activation.baseline_version)
         self._fits: dict[int, int] = {}
 
-    def model(self, version: int) -> Model:
-        model = Model.from_files(self.store.models.read(self.line, version, MODEL_FILES))
-        return Model(model.card, tuple(term.to(self.engine.device) for term in model.terms), model.probes)
+    @cached_property
+    def refitted(self) -> bool:
+        """Whether the live statistics are other than those of the baseline."""
+        versions = self.activation.version, self.activation.baseline_version
+        return len({self._lender(version, TENSORS_FILE) for version in versions}) > 1
+
+    @cached_property
+    def baseline_model(self) -> Model:
+        return self._model(self.activation.baseline_version)
 
     @cached_property
     def live_model(self) -> Model:
-        return self.model(self.activation.version)
+        if self.refitted:
+            return self._model(self.activation.version)
+        return replace(self.baseline_model, card=self.live)
 
     @cached_property
     def scores(self) -> Scores:
@@ -129,6 +138,9 @@ class Standing:
         )
         return Pictures(examples, torch.tensor([sample.verdict == "accept" for sample in samples]))
 
+    def latest(self, count: int) -> Pictures | None:
+        return self.pictures("sample", self.keys("sample")[-count:])
+
     def keys(self, kind: Kind) -> list[str]:
         """Oldest first, and without confirmed defects."""
         defective = set(self._labelled("defective"))
@@ -161,7 +173,11 @@ class Standing:
     @cached_property
     def yardstick(self) -> Yardstick:
         confirmed = self.confirmed.examples.features if self.confirmed else None
-        return Yardstick.of(self.model(self.activation.baseline_version), confirmed)
+        return Yardstick.of(self.baseline_model, confirmed)
+
+    def _model(self, version: int) -> Model:
+        model = Model.from_files(self.store.models.read(self.line, version, MODEL_FILES))
+        return replace(model, terms=tuple(term.to(self.engine.device) for term in model.terms))
 
     def _labelled(self, mark: Mark) -> list[str]:
         return [key for key, label in self.labels.items() if label.label == mark]

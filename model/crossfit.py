@@ -31,7 +31,8 @@ def padded(
 
 
 def evidence_of(terms: Iterable[Term], features: Features) -> dict[str, Evidence]:
-    return _in_pieces([term.judge for term in terms], features, torch.zeros(len(features)))
+    panel = [term.judge for term in terms], torch.arange(len(features))
+    return _in_pieces([panel], features, torch.zeros(len(features)))
 
 
 def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:
@@ -59,27 +60,29 @@ class Crossed:
         eras = torch.zeros_like(groups) if eras is None else eras
         return cls(kind.cross_fit(good, groups, eras) for kind in kinds)
 
-    def __call__(self, scored: Features, groups: Tensor) -> dict[str, Evidence]:
-        folds = {int(fold): (groups % FOLDS == fold).nonzero()[:, 0] for fold in (groups % FOLDS).unique()}
-        parts = [
-            _in_pieces([judges[fold] for judges in self._judges], scored[pictures], groups[pictures])
-            for fold, pictures in folds.items()
-        ]
-        return _join(parts, torch.cat(list(folds.values())).argsort())
+    def __call__(self, scored: Features, groups: Tensor, chosen: Tensor | None = None) -> dict[str, Evidence]:
+        """Of all the pictures, or of those that a mask has chosen."""
+        numbers = torch.arange(len(scored))[slice(None) if chosen is None else chosen]
+        folds = groups[numbers] % FOLDS
+        panels = [([each[fold] for each in self._judges], numbers[folds == fold]) for fold in range(FOLDS)]
+        return _in_pieces(panels, scored, groups)
 
 
-def _in_pieces(judges: Sequence[Judge], features: Features, groups: Tensor) -> dict[str, Evidence]:
-    def work(piece: tuple[Features, Tensor]) -> dict[str, Evidence]:
+def _in_pieces(
+    panels: Sequence[tuple[Sequence[Judge], Tensor]], features: Features, groups: Tensor
+) -> dict[str, Evidence]:
+    """Each panel of judges takes the pictures of its numbers. The evidence is in the order of the numbers."""
+
+    def work(piece: tuple[Sequence[Judge], Tensor]) -> dict[str, Evidence]:
+        judges, numbers = piece
         with torch.inference_mode():
-            return {name: found for judge in judges for name, found in judge(*piece).items()}
+            pictures = features[numbers], groups[numbers]
+            return {name: found for judge in judges for name, found in judge(*pictures).items()}
 
     device = features.tokens.device
     size = piece_size(device, features.tokens.shape[1])
-    pieces = list(zip(features.batches(size), groups.split(size), strict=True))
-    return _join(side_by_side(work, pieces, device), slice(None))
-
-
-def _join(parts: Sequence[dict[str, Evidence]], order: Tensor | slice) -> dict[str, Evidence]:
+    pieces = [(judges, some) for judges, numbers in panels if len(numbers) for some in numbers.split(size)]
+    parts, order = side_by_side(work, pieces, device), torch.cat([some for _, some in pieces]).argsort()
     return {
         name: found._replace(
             energy=torch.cat([part[name].energy for part in parts]).cpu()[order],

@@ -65,15 +65,18 @@ class Engine:
         self, extractor: Extractor, pixels: Tensor, advance: Callable[[int], None] | None = None
     ) -> Features:
         """The features of any number of pictures, on the device."""
+        patches, channels = len(extractor.positions) - 1, extractor.positions.shape[1]
+        whole = Features.empty(pixels.to(self.device), patches, channels, self.dtype)
 
-        def extract(piece: Tensor) -> Features:
-            features = extractor(piece)
+        def extract(piece: Features) -> None:
+            found = extractor(piece.pixels)
+            piece.tokens.copy_(found.tokens)
+            piece.class_token.copy_(found.class_token)
             if advance:
                 advance(len(piece))
-            return features
 
-        pieces = pixels.to(self.device).split(piece_size(self.device, len(extractor.positions)))
-        return Features.join(side_by_side(extract, pieces, self.device))
+        side_by_side(extract, list(whole.batches(piece_size(self.device, patches + 1))), self.device)
+        return whole
 
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:

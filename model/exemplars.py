@@ -143,17 +143,19 @@ class Exemplars(Term):
         centre = probes.mean((0, 1), dtype=torch.float32)
         keys = good.keys(centre)
         kept = most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
+        banked = good.tokens.index_select(0, kept.to(device))
 
         # The probes stand in for new pictures: they meet their near copies last, and never themselves.
         distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
         index, weights = nearest(_apart(distances, kinship))
         mixing = torch.zeros_like(distances).scatter(1, index, weights).to(dtype)
-        expected = mixing @ good.tokens[kept].flatten(1)
+        expected = mixing @ banked.flatten(1)
         matching = whitening(second_moments(probes - expected.view_as(probes)), _MATCH_SHRINKAGE)
 
         step = _project(probes, centre, matching).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
-        bank, norms = _deposits(good.tokens[kept], centre, matching, step)
+        bank, norms = _deposits(banked, centre, matching, step)
+        del banked, expected  # A fit's memory peaks below.
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,

@@ -12,6 +12,8 @@ from torch.nn import functional
 from normalworld.model.encoder import PATCH
 
 _KEY_GRID = (6, 6)
+# Copies of so many pictures reuse memory. Larger ones get fresh pages, which cost more than the work.
+_FEW = 8
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,14 @@ class Features:
         return len(self.tokens)
 
     def __getitem__(self, pictures: Tensor | slice) -> Self:
-        return type(self)(self.pixels[pictures], self.tokens[pictures], self.class_token[pictures])
+        parts = self.pixels, self.tokens, self.class_token
+        if isinstance(pictures, slice):
+            return type(self)(*(part[pictures] for part in parts))
+        # This copies whole pictures, where indexing goes byte by byte.
+        numbers = torch.arange(len(self))[pictures.cpu()].to(self.tokens.device)
+        return type(self)(*(part.index_select(0, numbers) for part in parts))
 
-    def batches(self, size: int = 16) -> Iterator[Self]:
+    def batches(self, size: int = _FEW) -> Iterator[Self]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def spread(self, most: int) -> Self:
@@ -38,8 +45,8 @@ class Features:
 
     def keys(self, centre: Tensor) -> Tensor:
         """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
-        cells = pooling(self.grid, _KEY_GRID, self.tokens.device)
-        return torch.cat([(cells @ part.float() - centre).flatten(1) for part in self.tokens.split(64)])
+        cells, size = pooling(self.grid, _KEY_GRID, self.tokens.device), _FEW if self.tokens.is_cpu else 64
+        return torch.cat([(cells @ part.float() - centre).flatten(1) for part in self.tokens.split(size)])
 
     def own_keys(self) -> Tensor:
         """Keys by which these pictures can be compared with each other."""
@@ -48,6 +55,12 @@ class Features:
     def packed(self, picture: int) -> Tensor:
         """A picture's class token and then its patches, in float16 on the host."""
         return torch.cat([self.class_token[picture, None], self.tokens[picture]]).half().cpu()
+
+    @classmethod
+    def empty(cls, pixels: Tensor, patches: int, channels: int, dtype: torch.dtype) -> Self:
+        """With room for the tokens of these pixels."""
+        shapes = (len(pixels), patches, channels), (len(pixels), channels)
+        return cls(pixels, *(pixels.new_empty(shape, dtype=dtype) for shape in shapes))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

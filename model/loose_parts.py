@@ -185,7 +185,7 @@ class LooseParts(Term):
         # No one picture moves the median of so many, so the folds share the scene and the measures.
         measuring = cls._fit_measuring(good)
         some = torch.cat([era[evenly(len(era), _FITTED_PICTURES)] for era in _members(eras)])
-        totals, ranked, eras = *measuring._measure_all(good[some]), eras[some]
+        totals, ranked, eras = *measuring._measure_all(good, some), eras[some]
         folds = [
             measuring._with_usual(totals[seen], ranked[seen], eras[seen])
             for seen in outside_folds(groups[some])
@@ -214,9 +214,10 @@ class LooseParts(Term):
             usual_spread=unfitted,
         )
 
-    def _measure_all(self, good: Features) -> tuple[Tensor, Tensor]:
-        batches = list(good.batches(4))
-        _, totals, ranked = zip(*side_by_side(self._measure, batches, good.tokens.device), strict=True)
+    def _measure_all(self, good: Features, some: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        pieces = (torch.arange(len(good)) if some is None else some).split(4)
+        measured = side_by_side(lambda piece: self._measure(good[piece])[1:], pieces, good.tokens.device)
+        totals, ranked = zip(*measured, strict=True)
         return torch.cat(totals), torch.cat(ranked)
 
     def _with_usual(self, totals: Tensor, ranked: Tensor, eras: Tensor) -> Self:

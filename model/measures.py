@@ -23,14 +23,19 @@ def cell_heat(evidence: Mapping[str, Evidence], grid: tuple[int, int]) -> Tensor
     return (members / members.sum(1, keepdim=True)) @ heat.T
 
 
-def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Features) -> dict[str, Tensor]:
-    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
+def measure(
+    fusion: Fusion, evidence: Mapping[str, Evidence], features: Features, chosen: Tensor | slice = slice(None)
+) -> dict[str, Tensor]:
+    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells.
+
+    The evidence is of the `chosen` pictures.
+    """
     cells = cell_heat(evidence, features.grid)
     exposures = [exposure(batch.pixels) for batch in features.batches()]
     return {
         "score": fusion(energies(evidence)),
         **energies(evidence),
-        **{name: torch.cat([each[name] for each in exposures]).cpu() for name in exposures[0]},
+        **{name: torch.cat([each[name] for each in exposures]).cpu()[chosen] for name in exposures[0]},
         **{edge.name: cell for edge, cell in zip(HYPEREDGES[CELLS], cells, strict=True)},
     }
 

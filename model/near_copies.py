@@ -18,7 +18,7 @@ _SHIFT = 1.5
 
 def _thumbnails(pixels: Tensor) -> Tensor:
     """Unlike tokens, these ignore the camera's noise. Their unit length takes out the light."""
-    parts = [functional.avg_pool2d(part.permute(0, 3, 1, 2).float(), PATCH) for part in pixels.split(32)]
+    parts = [functional.avg_pool2d(part.permute(0, 3, 1, 2).float(), PATCH) for part in pixels.split(8)]
     return functional.normalize(torch.cat(parts).flatten(1).double().cpu())
 
 

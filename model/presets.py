@@ -33,7 +33,7 @@ class Preset:
 
 PRESETS: dict[PresetName, Preset] = {
     "default": Preset("facebook/dinov2-small", (4, 6, 8), 336),
-    "fast": Preset("facebook/dinov2-small", (3, 4, 5), 224),
+    "fast": Preset("facebook/dinov2-small", (4, 5, 6), 224),
     "paper": Preset("facebook/dinov2-base", (12,), 224, (PaperEnergies,), Quotient, 0.05, as_published=True),
 }
 

@@ -1,6 +1,7 @@
 """New statistics from stored features, with no pass of the encoder."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -60,14 +61,14 @@ def refit(parent: Model, material: Material) -> Refitted:
     if distinct_sampled < LEAST_RECENT:
         calibrating = some_anchors | (good & ~anchors)
     scored = calibrating | some_anchors | (good & ~vouched)
-    scored_features, rate = features[scored], card.false_reject_rate
+    rate = card.false_reject_rate
 
     for last in (False, True):
         crossed = Crossed.fit(map(type, parent.terms), features[good], groups[good], material.eras[good])
-        evidence = crossed(scored_features, groups[scored])
+        evidence = crossed(features, groups, scored)
         distinct = len(groups[good].unique())
         fusion = PRESETS[card.preset].fusion.fit(select(energies(evidence), good[scored]), distinct)
-        measures = measure(fusion, evidence, scored_features)
+        measures = measure(fusion, evidence, features, scored)
         scores = torch.zeros(len(features)).masked_scatter(scored, measures["score"])
         by_group = one_each(scores[calibrating], groups[calibrating])
         threshold = calibration.Tail.of_stream(by_group, rate).threshold(rate)
@@ -84,7 +85,7 @@ def refit(parent: Model, material: Material) -> Refitted:
         # The parent's reach rests on other pictures, and the mean of two estimates scatters less.
         threshold = (threshold + inherited) / 2
     tightest = calibration.tightest(one_each(scores[some_anchors], groups[some_anchors]), rate)
-    group_of = dict(zip(material.pictures.only(anchors).names, groups[anchors].tolist(), strict=True))
+    group_of = dict(zip(compress(material.pictures.names, anchors), groups[anchors].tolist(), strict=True))
     sources = torch.tensor([group_of.get(name, 0) for name in material.challenge.names])
     update = {
         "fusion": fusion,

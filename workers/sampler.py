@@ -23,7 +23,7 @@ _MOST_WAITING = 64
 # A worker keeps this many of a line's pictures in a row before the pace applies: enough for a refit.
 _BURST = 200
 # Each write lists thousands of files, so those that follow one closely are gathered for this long.
-_GATHER_SECONDS = 0.2
+_GATHER_SECONDS = 0.3
 
 
 class _Offer(NamedTuple):
@@ -89,7 +89,7 @@ class Sampler:
                     log.warning("The tokens of %d pictures were not kept: %s", len(samples), error)
             if any(offer is None for offer in offers):
                 return
-            if len(offers) < _MOST_WAITING // 4:
+            if len(offers) < _MOST_WAITING * 3 // 4:
                 self._closing.wait(_GATHER_SECONDS)
 
 
