@@ -24,7 +24,7 @@ set_up() (
     fi
     .venv/bin/uv pip install --python .venv --constraints constraints.txt --build-constraints constraints.txt \
         --config-settings-package normalworld:editable_mode=strict --reinstall-package normalworld \
-        --editable '.[dev]'
+        --compile-bytecode --editable '.[dev]'
     echo "$state" >.venv/state
 )
 

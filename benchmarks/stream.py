@@ -56,7 +56,7 @@ def kafka(bench: Bench, targets: Targets) -> None:
     line, count = bench.line("default"), 5000 if bench.on_gpu else 200
     in_process = bench.inspect_rate(line, count)
     scorer, data = bench.inspector.lines.live(line).scorer, bench.files(1)[0].read_bytes()
-    alone = seconds(lambda: scorer([decode(data, scorer.card.framing)]), repeats=30)
+    alone = seconds(lambda: scorer.findings([decode(data, scorer.card.framing)]), repeats=30)
     models, copies = bench.inspector.store.models, [f"copy {number}" for number in range(LINES - 1)]
     with local_broker(bench.folder / "broker") as address:
         settings = bench.inspector.settings.model_copy(
@@ -88,6 +88,7 @@ def kafka(bench: Bench, targets: Targets) -> None:
             _round_trip(sender, reader, bench.images(copies, len(copies)))
             many_rate = count / _round_trip(sender, reader, bench.images([line, *copies], count))
             each_line = (megabytes(pid) - one_line) / len(copies)
+    print(np.sort(latencies).round()[::-1][:30])  # X
     median, worst = np.percentile(latencies, [50, 99])
     rows = {
         "`inspect`, pictures a second": in_process,

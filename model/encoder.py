@@ -107,6 +107,11 @@ class Encoder:
         self._embed = Dense(Linear(basis @ kernel, basis @ bias), like)
         self._finish = Dense(Linear(scale[:, None] * basis.T, shift), like)
         self.digest = weights.digest()
+        if in_bytes:
+            # The loops are compiled, or read from their cache, before a picture is waiting.
+            self(
+                torch.zeros(1, PATCH, 2 * PATCH, 3, dtype=torch.uint8), self.positions(1, 2), [weights.depth]
+            )
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """The class token, then the position code of each patch of a grid: (1 + patches, channels)."""

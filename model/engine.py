@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from normalworld.model.weights import load_weights
 from normalworld.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_SHARED_GRIDS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Engine:
         self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self._in_bytes
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
+        self._positions = lru_cache(_SHARED_GRIDS)(Encoder.positions)
         hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
         log.info("Scoring on %s in %s", hardware, self.name.partition(" ")[2])
 
@@ -58,7 +62,9 @@ class Engine:
                 f"hash is {encoder.digest[:12]}: supply the same weights, or fit the line again"
             )
         return Extractor(
-            encoder, encoder.positions(framing.height // PATCH, framing.width // PATCH), backbone.layers
+            encoder,
+            self._positions(encoder, framing.height // PATCH, framing.width // PATCH),
+            backbone.layers,
         )
 
     def encode(

@@ -121,7 +121,7 @@ def _worst(heat: Tensor, count: int) -> Tensor:
 @dataclass(frozen=True)
 class Exemplars(Term):
     centre: Tensor  # channel
-    keys: Tensor  # picture, cell x channel
+    keys: Tensor  # picture, cell x channel; float16 or float32
     matching: Tensor  # channel, channel: from tokens to the space of the bank
     bank: Tensor  # picture, patch, channel; int8, in units of `step`
     step: Tensor  # channel
@@ -159,7 +159,7 @@ class Exemplars(Term):
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,
-            keys=keys[kept],
+            keys=keys[kept].half(),
             matching=matching,
             bank=bank,
             step=step,
@@ -189,7 +189,7 @@ class Exemplars(Term):
         bank, norms = _deposits(good.tokens, self.centre, self.matching, self.step)
         return replace(
             self,
-            keys=torch.cat([self.keys, good.keys(self.centre)]),
+            keys=torch.cat([self.keys, good.keys(self.centre).to(self.keys)]),
             bank=torch.cat([self.bank, bank]),
             bank_norms=torch.cat([self.bank_norms, norms]),
         )
@@ -202,11 +202,11 @@ class Exemplars(Term):
 
     @cached_property
     def _key_norms(self) -> Tensor:
-        return self.keys.square().sum(1)
+        return self.keys.float().square().sum(1)
 
     def _distances(self, features: Features) -> Tensor:
         keys = features.keys(self.centre)
-        squares = torch.addmm(self._key_norms, keys, self.keys.T, alpha=-2) + keys.square().sum(
+        squares = torch.addmm(self._key_norms, keys, self.keys.float().T, alpha=-2) + keys.square().sum(
             1, keepdim=True
         )
         return squares.clamp(min=0).sqrt()

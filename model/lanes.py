@@ -14,6 +14,9 @@ import torch
 
 GPU_BATCH = 64
 _GPU_PATCHES = 640
+# With so many cores for each piece, all cores together are done sooner. Two gain a seventh, and lose more
+# whenever another thread takes one of them.
+_CORES_TO_SHARE = 4
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
@@ -49,8 +52,7 @@ def begin(
     work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device, ahead: int = 0
 ) -> Iterator[Result]:
     """The results in order. It returns at once if the lanes take the work, behind `ahead` other pieces."""
-    # Too few pieces are done sooner by all cores together.
-    if device.type == "cpu" and 1 < torch.get_num_threads() < 2 * (ahead + len(pieces)):
+    if device.type == "cpu" and 1 < torch.get_num_threads() < _CORES_TO_SHARE * (ahead + len(pieces)):
         return _lanes(torch.get_num_threads(), "lane").map(work, pieces)
     return iter([work(piece) for piece in pieces])
 
