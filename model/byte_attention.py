@@ -37,7 +37,8 @@ def _attend_one(qkv: loops.Floats, mixed: loops.Floats) -> None:
     step = math.ceil(count / math.ceil(count * keys / _LOGITS))
     for start in range(0, count, step):
         rows = slice(start, min(start + step, count))
-        logits, weights = (np.empty((rows.stop - start, keys), kind) for kind in (np.int32, np.int8))
+        logits = np.empty((rows.stop - start, keys), np.int32)
+        weights = np.empty(logits.shape, np.int8)
         for head in range(heads):
             query, key, value = levels[head::heads]
             query_scales, key_scales = scales[head::heads]

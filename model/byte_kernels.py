@@ -1,4 +1,4 @@
-"""The encoder's heavy steps in 8-bit integers, on a CPU. Scales come from each picture: none is calibrated."""
+"""The encoder's heavy steps in 8-bit integers, on a CPU. Scales come from each picture, uncalibrated."""
 
 from collections.abc import Callable
 from functools import partial

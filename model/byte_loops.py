@@ -77,7 +77,7 @@ def round_gelu(rows: Floats, levels: Bytes, scales: Floats) -> None:
         most = int32(0)
         for column in range(rows.shape[1]):
             most = _greater(most, rows[r, column])
-        scales[r] = max(_float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
+        scales[r] = max(float(_float(most)) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
         gain = float32(1) / scales[r]
         for column in range(rows.shape[1]):
             x = rows[r, column]
@@ -98,7 +98,7 @@ def add_scaled(tokens: Floats, rows: Floats, scales: Floats, bias: Floats) -> No
 def round_pairs(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats, key_bias: Floats) -> None:
     """Queries and keys about their means, from (token, 3 x head, channel) to (3 x head, token, channel).
 
-    What the mean query adds to the logits is `key_bias` (head, token). What the mean key adds, a softmax ignores.
+    What the mean query adds to the logits is `key_bias` (head, token). A softmax ignores the mean key.
     """
     (count, _, size), heads = qkv.shape, len(key_bias)
     for r in range(count):

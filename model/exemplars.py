@@ -232,7 +232,8 @@ class Exemplars(Term):
 
     def _heat(self, leftovers: Tensor, energy: int) -> Tensor:
         whitened = leftovers @ self.whitenings[energy].to(leftovers.dtype)
-        return torch.linalg.vector_norm(whitened.float(), dim=2).square() / whitened.shape[2]
+        lengths: Tensor = torch.linalg.vector_norm(whitened.float(), dim=2)
+        return lengths.square() / whitened.shape[2]
 
     def _neighbours(self, index: Tensor, weights: Tensor, dtype: torch.dtype) -> Neighbours:
         levels = self.bank.index_select(0, index.flatten()).to(dtype).unflatten(0, index.shape)

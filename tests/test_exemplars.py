@@ -52,3 +52,14 @@ def test_a_full_bank_keeps_a_rare_variant(monkeypatch):
     common, rare, unknown = term(pictures([0, 1, 2], seed=6))["memory"].energy
     assert rare < 3 * common
     assert unknown > 20 * common
+
+
+def test_the_suspects_give_the_memory_energy_of_all_patches(term, monkeypatch):
+    marked = pictures([0, 1, 2], seed=7)
+    marked.tokens[:, FILLING] = marked.tokens[:, FILLING].roll(5, dims=1)
+    marked.tokens[:, 100] += 0.2 * noise(3, CHANNELS, seed=8)
+    screened = term(marked)["memory"]
+    monkeypatch.setattr(exemplars, "_SUSPECT_SHARE", 1.0)
+    whole = term(marked)["memory"]
+    torch.testing.assert_close(screened.energy, whole.energy)
+    assert not torch.allclose(screened.heat, whole.heat)

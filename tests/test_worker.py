@@ -19,6 +19,8 @@ from normalworld.model import engine
 from normalworld.model.scorer import Scorer
 from normalworld.store import log
 from normalworld.store.disk import line_folder
+from normalworld.workers.intake import Intake
+from normalworld.workers.scoring import Scoring
 from normalworld.workers.worker import Worker
 
 
@@ -66,10 +68,10 @@ def test_an_image_sent_twice_in_one_batch_has_one_row(bench, tray):
 
 
 def test_a_batch_closes_on_its_size_and_else_on_its_deadline(bench, tray, monkeypatch):
-    sizes, decide = [], Worker._decide
+    sizes, begin = [], Worker._begin
     bench.inspector.lines.load_all()
     monkeypatch.setattr(
-        Worker, "_decide", lambda self, batch: sizes.append(len(batch)) or decide(self, batch)
+        Worker, "_begin", lambda self, batch, ahead: sizes.append(len(batch)) or begin(self, batch, ahead)
     )
     full = bench.decide([tray(str(number)) for number in range(8)], batch_wait_ms=600_000)
     (alone,) = bench.decide([tray("alone")], batch_wait_ms=10)
@@ -230,3 +232,14 @@ def test_closing_the_inspector_ends_a_run_that_was_not_read_to_its_end(bench, tr
     next(run)
     bench.inspector.close()
     assert "committer" not in {thread.name for thread in threading.enumerate()}
+
+
+@pytest.mark.parametrize(("lines", "held"), [({}, True), ({"trays": {"deadline_ms": 3_600_000}}, False)])
+def test_only_a_line_without_a_deadline_has_verdicts_held_in_a_backlog(bench, tray, monkeypatch, lines, held):
+    urgencies, start = [], Scoring.start
+    monkeypatch.setattr(
+        Scoring, "start", lambda *given, urgent: urgencies.append(urgent) or start(*given, urgent=urgent)
+    )
+    monkeypatch.setattr(Intake, "behind", True)
+    bench.decide([tray("a")], lines=lines)
+    assert urgencies == [not held]
