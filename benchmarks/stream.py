@@ -88,7 +88,6 @@ def kafka(bench: Bench, targets: Targets) -> None:
             _round_trip(sender, reader, bench.images(copies, len(copies)))
             many_rate = count / _round_trip(sender, reader, bench.images([line, *copies], count))
             each_line = (megabytes(pid) - one_line) / len(copies)
-    print(np.sort(latencies).round()[::-1][:30])  # X
     median, worst = np.percentile(latencies, [50, 99])
     rows = {
         "`inspect`, pictures a second": in_process,

@@ -3,20 +3,16 @@
 Rows are tokens. A `scale` is what one level of a row or column of bytes stands for.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar, cast
-
-import numba
 import numpy as np
 from numpy import float32, int32
 from numpy.typing import NDArray
+
+from normalworld.model.compiling import compiled
 
 Floats = NDArray[np.float32]
 Sums = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 SignedBytes = NDArray[np.int8]
-Loop = TypeVar("Loop", bound=Callable[..., object])
 
 # A byte holds normalised values up to four standard deviations either side of its middle.
 MIDDLE, LEVELS_PER_UNIT = 128, 32
@@ -27,25 +23,18 @@ _NORMAL_REACH, _NORMAL = 3.5, (0.3939391, -0.05935486, 0.006554077, -0.000394999
 _TINY = 1e-20
 
 
-def _compiled(loop: Loop) -> Loop:
-    compiled = numba.njit(nogil=True, fastmath=True, error_model="numpy")(loop)
-    with suppress(RuntimeError):  # With no folder to write to, each start compiles anew.
-        compiled.enable_caching()
-    return cast(Loop, compiled)
-
-
-@_compiled
+@compiled
 def _greater(bits: int32, value: float32) -> int32:
     """Floats from 0 up sort as their bits do, whose maximum, unlike that of floats, is vectorised."""
     return max(bits, float32(value).view(int32))
 
 
-@_compiled
+@compiled
 def _float(bits: int32) -> float32:
     return int32(bits).view(float32)
 
 
-@_compiled
+@compiled
 def round_normalised(rows: Floats, epsilon: float, levels: Bytes) -> None:
     """Of rows with a mean of 0."""
     count, channels = rows.shape
@@ -58,7 +47,7 @@ def round_normalised(rows: Floats, epsilon: float, levels: Bytes) -> None:
             levels[r, c] = min(max(int32(rows[r, c] * gain + float32(MIDDLE + 0.5)), int32(0)), int32(255))
 
 
-@_compiled
+@compiled
 def round_rows(rows: Floats, levels: Bytes, scales: Floats) -> None:
     for r in range(len(rows)):
         most = int32(0)
@@ -70,7 +59,7 @@ def round_rows(rows: Floats, levels: Bytes, scales: Floats) -> None:
             levels[r, c] = int32(rows[r, c] * gain + float32(MIDDLE + 0.5))
 
 
-@_compiled
+@compiled
 def round_gelu(rows: Floats, levels: Bytes, scales: Floats) -> None:
     reach, (a, b, c, d, e) = float32(_NORMAL_REACH), _NORMAL
     for r in range(len(rows)):
@@ -87,14 +76,14 @@ def round_gelu(rows: Floats, levels: Bytes, scales: Floats) -> None:
             levels[r, column] = int32(x * gain * (float32(0.5) + z * odd) + float32(GELU_ZERO + 0.5))
 
 
-@_compiled
+@compiled
 def add_scaled(tokens: Floats, rows: Floats, scales: Floats, bias: Floats) -> None:
     for r in range(len(rows)):
         for c in range(rows.shape[1]):
             tokens[r, c] += rows[r, c] * scales[r] + bias[c]
 
 
-@_compiled
+@compiled
 def round_pairs(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats, key_bias: Floats) -> None:
     """Queries and keys about their means, from (token, 3 x head, channel) to (3 x head, token, channel).
 
@@ -118,7 +107,7 @@ def round_pairs(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats,
             key_bias[h, r] = total
 
 
-@_compiled
+@compiled
 def round_values(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats, sums: Floats) -> None:
     """Likewise, but with a scale and a sum of levels for each (head, channel)."""
     count, (heads, size) = len(qkv), scales.shape
@@ -140,7 +129,7 @@ def round_values(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats
                 sums[h, c] += level
 
 
-@_compiled
+@compiled
 def column_means(rows: Floats, means: Floats) -> None:
     means[:] = 0
     for r in range(len(rows)):
@@ -148,7 +137,7 @@ def column_means(rows: Floats, means: Floats) -> None:
             means[c] += rows[r, c] * float32(1 / len(rows))
 
 
-@_compiled
+@compiled
 def round_softmax(
     products: Sums,
     query_scales: Floats,
@@ -181,7 +170,7 @@ def round_softmax(
         totals[r] = total
 
 
-@_compiled
+@compiled
 def join_heads(
     products: Sums, totals: Floats, scales: Floats, sums: Floats, means: Floats, mixed: Floats
 ) -> None:

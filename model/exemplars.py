@@ -121,7 +121,7 @@ def _worst(heat: Tensor, count: int) -> Tensor:
 @dataclass(frozen=True)
 class Exemplars(Term):
     centre: Tensor  # channel
-    keys: Tensor  # picture, cell x channel; float16 or float32
+    keys: Tensor  # picture, cell x channel
     matching: Tensor  # channel, channel: from tokens to the space of the bank
     bank: Tensor  # picture, patch, channel; int8, in units of `step`
     step: Tensor  # channel
@@ -159,7 +159,7 @@ class Exemplars(Term):
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,
-            keys=keys[kept].half(),
+            keys=keys[kept],
             matching=matching,
             bank=bank,
             step=step,
@@ -189,10 +189,13 @@ class Exemplars(Term):
         bank, norms = _deposits(good.tokens, self.centre, self.matching, self.step)
         return replace(
             self,
-            keys=torch.cat([self.keys, good.keys(self.centre).to(self.keys)]),
+            keys=torch.cat([self.keys, good.keys(self.centre)]),
             bank=torch.cat([self.bank, bank]),
             bank_norms=torch.cat([self.bank_norms, norms]),
         )
+
+    def lean(self) -> Self:
+        return replace(self, keys=self.keys.half())
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
         return self._evidence(features, self._distances(features))

@@ -114,7 +114,7 @@ def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     for head, most in enumerate(sums.amax((1, 2)).tolist()):
         if most > _MOST_SIGMOID:
             mixed[head] = (query[head] @ key[head].T).softmax(1) @ value[head]
-    return mixed.unflatten(0, (batch, heads))
+    return mixed.view(batch, heads, tokens, -1)
 
 
 def then(gelu: bool) -> tuple[str, tuple[()], str]:

@@ -49,11 +49,18 @@ def side_by_side(
 
 
 def begin(
-    work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device, ahead: int = 0
+    work: Callable[[Piece], Result],
+    pieces: Sequence[Piece],
+    device: torch.device,
+    ahead: int = 0,
+    queue: str = "lane",
 ) -> Iterator[Result]:
-    """The results in order. It returns at once if the lanes take the work, behind `ahead` other pieces."""
+    """The results in order. It returns at once if the lanes take the work, behind `ahead` other pieces.
+
+    Each `queue` has lanes of its own, so that a worker's picture does not wait for a job's hundreds.
+    """
     if device.type == "cpu" and 1 < torch.get_num_threads() < _CORES_TO_SHARE * (ahead + len(pieces)):
-        return _lanes(torch.get_num_threads(), "lane").map(work, pieces)
+        return _lanes(torch.get_num_threads(), queue).map(work, pieces)
     return iter([work(piece) for piece in pieces])
 
 

@@ -57,6 +57,10 @@ class Term(ABC):
         """The same statistics, which also take these pictures for normal if they can without a new fit."""
         return self
 
+    def lean(self) -> Self:
+        """The same in less memory, for scoring only."""
+        return self
+
     @abstractmethod
     def __call__(self, features: Features) -> dict[str, Evidence]:
         """Evidence by the name of its energy, for each picture on its own."""

@@ -90,15 +90,27 @@ def test_rows_of_any_size_keep_their_own_precision():
     assert ((total - exact).norm(dim=2) <= 0.02 * exact.norm(dim=2) + 1e-12).all()
 
 
-def test_the_loops_run_where_no_cache_can_be_written(tmp_path):
-    (tmp_path / "file").touch()
-    nowhere = {
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-        "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),
-    }
+def run_a_loop(cache):
+    """In a new process. Returns how often the cache spared it the compiling."""
+    variables = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": str(cache)}
     program = (
         "import numpy as np; from normalworld.model.byte_loops import column_means as run; "
-        "means = np.empty(2, 'f'); run(np.eye(2, dtype='f'), means); print(means, run.stats.cache_path)"
+        "means = np.empty(2, 'f'); run(np.eye(2, dtype='f'), means); print(*means, len(run.stats.cache_hits))"
     )
-    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | nowhere, text=True)
-    assert output.strip() == "[0.5 0.5] None"
+    *means, hits = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | variables
+    ).split()
+    assert means == [b"0.5", b"0.5"]
+    return int(hits)
+
+
+def test_the_loops_run_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_a_loop(tmp_path / "file" / "cache") == 0
+
+
+def test_a_cache_that_a_power_cut_has_emptied_is_made_anew(tmp_path):
+    run_a_loop(tmp_path)
+    for path in tmp_path.rglob("*.nb?"):
+        path.write_bytes(b"")
+    assert [run_a_loop(tmp_path), run_a_loop(tmp_path)] == [0, 1]

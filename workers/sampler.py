@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,10 +24,10 @@ _MOST_WAITING = 64
 # A worker keeps this many of a line's pictures in a row before the pace applies: enough for a refit.
 _BURST = 200
 # Each write lists thousands of files, so those that follow one closely are gathered for this long.
-_GATHER_SECONDS = 0.3
+_GATHER_SECONDS = 0.5
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
     decision: Decision
     kind: Kind
     pixels: Pixels
@@ -45,23 +46,32 @@ class Sampler:
         # For each line and kind, the time by which all that has been taken is earned.
         self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._lock = threading.Lock()
-        self._closing = threading.Event()
-        self._offers: queue.Queue[_Offer | None] = queue.Queue(_MOST_WAITING)
+        self._hurry = threading.Event()
+        self._offers: queue.Queue[Offer | None] = queue.Queue(_MOST_WAITING)
         self._writer = threading.Thread(target=self._run, name="sampler", daemon=True)
 
-    def offer(self, decision: Decision, pixels: Pixels, batch: Features, index: int) -> None:
-        """Keep a scored picture if its line has an allowance left and the disk keeps up, or has no pace."""
+    def offers(self, decision: Decision, pixels: Pixels, batch: Features, index: int) -> list[Offer]:
+        """What to `keep` of a scored picture, by its line's allowance. The batch may then be overwritten."""
         assert decision.score is not None
         assert decision.threshold is not None
         flagged = decision.score > decision.threshold - NEAR_MISS
-        for kind in self._pace:
-            if (flagged or kind == "sample") and self._take(decision.line, kind):
-                self._offers.put(_Offer(decision, kind, pixels, batch.packed(index)))
+        kinds = (
+            kind for kind in self._pace if (flagged or kind == "sample") and self._take(decision.line, kind)
+        )
+        return [Offer(decision, kind, pixels, batch.packed(index)) for kind in kinds]
+
+    def keep(self, offer: Offer) -> None:
+        """It waits for the disk only if there is no pace."""
+        with suppress(queue.Full):
+            self._offers.put(offer, block=not self._pace[offer.kind])
+        # Somebody may be about to look at a reject.
+        if offer.kind == "flagged" or self._offers.qsize() >= _MOST_WAITING // 2:
+            self._hurry.set()
 
     def close(self) -> None:
         if self._writer.is_alive():
-            self._closing.set()
             self._offers.put(None)
+            self._hurry.set()
             self._writer.join()
 
     def _take(self, line: str | None, kind: Kind) -> bool:
@@ -89,11 +99,11 @@ class Sampler:
                     log.warning("The tokens of %d pictures were not kept: %s", len(samples), error)
             if any(offer is None for offer in offers):
                 return
-            if len(offers) < _MOST_WAITING * 3 // 4:
-                self._closing.wait(_GATHER_SECONDS)
+            self._hurry.wait(_GATHER_SECONDS)
+            self._hurry.clear()
 
 
-def _sample(offer: _Offer) -> Sample:
+def _sample(offer: Offer) -> Sample:
     decision, kind, pixels, tokens = offer
     return Sample(
         **decision.model_dump(include={"line", "image_id", "model_version", "verdict", "decided_at", "tags"}),

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,8 +25,14 @@ from normalworld.workers.intake import Intake
 from normalworld.workers.lines import Lines, Live
 from normalworld.workers.patience import Patience
 from normalworld.workers.reporter import Reporter
-from normalworld.workers.sampler import Sampler
+from normalworld.workers.sampler import Offer, Sampler
 from normalworld.workers.scoring import Scoring
+
+
+class _Outcome(NamedTuple):
+    key: str
+    decision: Decision
+    offers: list[Offer]
 
 
 class Worker:
@@ -97,9 +103,17 @@ class Worker:
             for live, by_key in by_model.items()
             for piece in live.scorer.pieces(list(by_key.values()))
         ]
-        return chain([decided], begin(self._patience, pieces, self._lines.engine.device, ahead))
+        scored = begin(self._patience, pieces, self._lines.engine.device, ahead, "worker")
+        return chain([decided], map(self._sample, scored))
 
-    def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
+    def _sample(self, outcomes: Sequence[_Outcome]) -> dict[str, Decision]:
+        """Here and not where they are scored, so that samples keep the order of their pictures."""
+        if self._sampler:
+            for offer in chain.from_iterable(outcome.offers for outcome in outcomes):
+                self._sampler.keep(offer)
+        return {outcome.key: outcome.decision for outcome in outcomes}
+
+    def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> list[_Outcome]:
         """In halves, if the device's memory does not hold them all."""
         try:
             return self._score_together(scorer, arrivals)
@@ -107,16 +121,17 @@ class Worker:
             if len(arrivals) == 1:
                 raise
         half = len(arrivals) // 2
-        return self._score(scorer, arrivals[:half]) | self._score(scorer, arrivals[half:])
+        return self._score(scorer, arrivals[:half]) + self._score(scorer, arrivals[half:])
 
-    def _score_together(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> dict[str, Decision]:
+    def _score_together(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> list[_Outcome]:
         pictures = [arrival.pixels for arrival in arrivals if arrival.pixels is not None]
-        scored, decided = scorer(pictures), {}
+        scored, outcomes = scorer(pictures), []
         for index, (arrival, finding) in enumerate(zip(arrivals, scored.findings, strict=True)):
-            decided[arrival.key] = decision = self._judge(arrival, finding, scorer.card.threshold)
+            decision, offers = self._judge(arrival, finding, scorer.card.threshold), []
             if self._sampler and finding.finite:
-                self._sampler.offer(decision, pictures[index], scored.features, index)
-        return decided
+                offers = self._sampler.offers(decision, pictures[index], scored.features, index)
+            outcomes.append(_Outcome(arrival.key, decision, offers))
+        return outcomes
 
     def _judge(self, arrival: Arrival, finding: Finding, threshold: float) -> Decision:
         if not finding.finite:
