@@ -25,6 +25,7 @@ from stream import kafka
 
 from normalworld.api.inspector import Inspector
 from normalworld.images import decode
+from normalworld.model.encoder import PATCH
 from normalworld.model.examples import read_examples
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
@@ -37,15 +38,28 @@ class Stages(NamedTuple):
     """Seconds a picture. `whole` is from pixels on the device to scores on the host, in full batches."""
 
     operations: float
+    # What the encoder's products would take at the rate of one large product.
+    least: float
     decode: float
     encoder: float
     whole: float
     alone: float
 
 
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matrix product."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side).to(device, dtype)
+    rate = 2 * side**3 / seconds(partial(torch._int_mm if dtype == torch.int8 else torch.mm, matrix, matrix))
+    print(f"A large product in {dtype} runs at {rate / 1e9:,.0f} billion operations a second.\n")
+    return rate
+
+
 def time_stages(bench: Bench, preset: PresetName) -> Stages:
     engine, scorer = bench.inspector.engine, bench.inspector.lines.live(bench.line(preset)).scorer
     data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, scorer.batch_size
+    # A worker on a CPU lets batches overlap, so several are timed together.
+    batch *= 1 if bench.on_gpu else 8
     pictures = [decode(path.read_bytes(), framing) for path in bench.files(batch)]
     pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
     extractor = engine.extractor(scorer.card.backbone, framing)
@@ -55,8 +69,14 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     def score(count: int) -> object:
         return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer.findings(pictures[:count])
 
+    operations = max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels)
+    # The patches' embedding, the last norm, and the first block's last layer are never in integers.
+    ends, delicate = 2 * tokens * channels * (3 * PATCH**2 + channels), 8 * tokens * channels**2
+    floats = product_rate(engine.device, engine.dtype)
+    others = product_rate(engine.device, torch.int8) if "int8" in engine.name else floats
     return Stages(
-        operations=max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels),
+        operations=operations + ends,
+        least=(ends + delicate) / floats + (operations - delicate) / others,
         decode=seconds(lambda: decode(data, framing)),
         encoder=seconds(lambda: engine.encode(extractor, pixels)) / batch,
         whole=seconds(partial(score, batch)) / batch,
@@ -65,14 +85,19 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
 
 
 def stages(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
-    engine, side = bench.inspector.engine, 8192 if bench.on_gpu else 2048
-    matrix = torch.randn(side, side).to(engine.device, engine.dtype)
-    limit = 2 * side**3 / seconds(lambda: matrix @ matrix)
-    print(f"The limit: a large matrix product on {engine.name} runs at {limit / 1e9:,.0f} GFLOP/s.\n")
     timed = {preset: time_stages(bench, preset) for preset in presets}
-    shares = {preset: found.operations / found.encoder / limit for preset, found in timed.items()}
+    shares = {preset: found.least / found.encoder for preset, found in timed.items()}
     table(
-        ["ms a picture", "decode", "encoder", "with energies", "alone in its batch", "GFLOP", "of the limit"],
+        [
+            "ms a picture",
+            "limit",
+            "decode",
+            "encoder",
+            "with energies",
+            "alone in its batch",
+            "GFLOP",
+            "of the limit",
+        ],
         (
             [
                 f"`{preset}`",
@@ -119,12 +144,17 @@ def plain_loop(bench: Bench, preset: PresetName, count: int) -> float:
     return count / seconds(loop, repeats=3)
 
 
+def sustained(bench: Bench, preset: PresetName) -> float:
+    """Over about a quarter of a minute. The first 200 pictures are also kept as samples."""
+    count = 4000 if bench.on_gpu else {"default": 600, "fast": 1200, "paper": 200}[preset]
+    return bench.inspect_rate(bench.line(preset), count)
+
+
 def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
     rates: dict[str, float] = {}
     rows = []
     for preset in presets:
-        count = 4000 if bench.on_gpu else 400 if preset == "fast" else 100
-        rates[preset] = float(np.median([bench.inspect_rate(bench.line(preset), count) for _ in range(3)]))
+        rates[preset] = float(np.median([sustained(bench, preset) for _ in range(3)]))
         plain = plain_loop(bench, preset, 50 if bench.on_gpu else 8)
         rows.append([f"`{preset}`", f"{rates[preset]:,.1f}", f"{plain:,.1f}"])
         targets.at_least(f"`{preset}` against the plain loop", rates[preset] / plain, 2)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from bench import Bench, seconds
+from bench import Bench
 from reporting import Targets, megabytes, table
 
 from normalworld.images import decode
@@ -53,10 +53,8 @@ def kafka(bench: Bench, targets: Targets) -> None:
     from normalworld.transport.kafka import KafkaTransport
     from normalworld.transport.local_broker import local_broker
 
-    line, count = bench.line("default"), 5000 if bench.on_gpu else 200
-    in_process = bench.inspect_rate(line, count)
+    line, count = bench.line("default"), 5000 if bench.on_gpu else 400
     scorer, data = bench.inspector.lines.live(line).scorer, bench.files(1)[0].read_bytes()
-    alone = seconds(lambda: scorer.findings([decode(data, scorer.card.framing)]), repeats=30)
     models, copies = bench.inspector.store.models, [f"copy {number}" for number in range(LINES - 1)]
     with local_broker(bench.folder / "broker") as address:
         settings = bench.inspector.settings.model_copy(
@@ -77,9 +75,15 @@ def kafka(bench: Bench, targets: Targets) -> None:
             transport.reader(from_start=False) as reader,
         ):
             _round_trip(sender, reader, bench.images([line], 60))
+            in_process = bench.inspect_rate(line, count)
             rate = count / _round_trip(sender, reader, bench.images([line], count))
-            latencies = []
-            for image in bench.images([line], 200):
+            latencies, alones = [], []
+            # In turns, since a shared machine's speed wanders.
+            for image in bench.images([line], 300):
+                time.sleep(0.02)
+                start = time.perf_counter()
+                scorer.findings([decode(data, scorer.card.framing)])
+                alones.append(time.perf_counter() - start)
                 time.sleep(0.02)
                 latencies.append(1000 * _round_trip(sender, reader, [image]))
             one_line = megabytes(pid)
@@ -88,7 +92,7 @@ def kafka(bench: Bench, targets: Targets) -> None:
             _round_trip(sender, reader, bench.images(copies, len(copies)))
             many_rate = count / _round_trip(sender, reader, bench.images([line, *copies], count))
             each_line = (megabytes(pid) - one_line) / len(copies)
-    median, worst = np.percentile(latencies, [50, 99])
+    alone, (median, worst) = float(np.median(alones)), np.percentile(latencies, [50, 99])
     rows = {
         "`inspect`, pictures a second": in_process,
         "through Kafka, one line": rate,

@@ -80,8 +80,9 @@ class Kernels:
     def attend(self, qkv: Tensor, heads: int) -> Tensor:
         """From (batch, token, 3 x head x channel), with a scaled query, to (batch, token, head x channel)."""
         query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        # The fused CPU kernel takes three times as long on AMD, whose bfloat16 instructions it does not use.
-        if qkv.is_cpu and _onednn_takes(qkv.dtype) and qkv.shape[1] <= _MOST_PLAIN_TOKENS:
+        # On AMD with AVX-512 the fused kernel is slower, and in bfloat16 takes three times as long.
+        wide = qkv.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        if wide and _onednn_takes(qkv.dtype) and qkv.shape[1] <= _MOST_PLAIN_TOKENS:
             mixed = _attend_by_head(query, key, value)
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
