@@ -12,7 +12,7 @@ from normalworld.errors import ModelError, SettingsError
 from normalworld.images import Framing
 from normalworld.model.encoder import PATCH, Encoder
 from normalworld.model.features import Features
-from normalworld.model.lanes import GPU_BATCH, piece_size, side_by_side
+from normalworld.model.lanes import CPU_PIECE, GPU_BATCH, piece_size, side_by_side
 from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
@@ -42,7 +42,7 @@ class Engine:
         self._in_bytes = precision == "int8"
         self.dtype: torch.dtype = getattr(torch, _cpu_floats() if self._in_bytes else precision)
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
-        self.batch_size = settings.batch_size or (GPU_BATCH if cuda else threads)
+        self.batch_size = settings.batch_size or (GPU_BATCH if cuda else CPU_PIECE * threads)
         self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self._in_bytes
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}

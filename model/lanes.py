@@ -1,4 +1,4 @@
-"""Pictures side by side on a CPU, each on one core.
+"""Pictures side by side on a CPU, one or two on each core.
 
 Spreading each small operation over all cores makes them wait for each other hundreds of times a picture, and
 for far longer whenever a decoder or another process takes one of them.
@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import torch
 
-GPU_BATCH = 64
-_GPU_PATCHES = 640
+GPU_BATCH, CPU_PIECE = 64, 2
+_USUAL_PATCHES = 640
 # With so many cores for each piece, all cores together are done sooner. Two gain a seventh, and lose more
 # whenever another thread takes one of them.
 _CORES_TO_SHARE = 4
@@ -65,8 +65,9 @@ def begin(
 
 
 def piece_size(device: torch.device, patches: int) -> int:
-    """How many pictures to take at a time. On a CPU, more fall out of a core's cache.
+    """How many pictures to take at a time. On a CPU two share one reading of the weights; more gain little.
 
     On a GPU, working memory grows with the square of the patches; this keeps it near a gigabyte.
     """
-    return 1 if device.type == "cpu" else min(max(GPU_BATCH * _GPU_PATCHES**2 // patches**2, 1), GPU_BATCH)
+    most = CPU_PIECE if device.type == "cpu" else GPU_BATCH
+    return min(max(most * _USUAL_PATCHES**2 // patches**2, 1), most)

@@ -89,8 +89,10 @@ class Scorer:
         return list(chain.from_iterable(found))
 
     def pieces(self, items: Sequence[Item]) -> list[Sequence[Item]]:
-        """Pictures, or what holds them, in as many at a time as this scorer takes."""
-        return [items[start : start + self._piece_size] for start in range(0, len(items), self._piece_size)]
+        """Pictures, or what holds them, in as many at a time as this scorer takes and leave no core idle."""
+        lanes = torch.get_num_threads() if self._device.type == "cpu" else 1
+        size = min(self._piece_size, max(math.ceil(len(items) / lanes), 1))
+        return [items[start : start + size] for start in range(0, len(items), size)]
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
         with torch.inference_mode():

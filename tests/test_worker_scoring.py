@@ -36,11 +36,11 @@ class Pipeline:
             image_id=name, line="line", content_hash="0", verdict="accept", received_at=now, decided_at=now
         )
 
-        def parts(_ahead):
+        def finish():
             scored.result(PATIENCE)
-            yield {name: decision}
+            return [decision]
 
-        self.scoring.start([Arrival(delivery, now, Route("line"), 0, key=name)], parts, urgent=urgent)
+        self.scoring.start([Arrival(delivery, now, Route("line"), 0)], lambda _ahead: finish, urgent=urgent)
         return scored
 
     def publish(self, decisions):

@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -60,13 +61,14 @@ class Sampler:
         )
         return [Offer(decision, kind, pixels, batch.packed(index)) for kind in kinds]
 
-    def keep(self, offer: Offer) -> None:
+    def keep(self, offers: Iterable[Offer]) -> None:
         """It waits for the disk only if there is no pace."""
-        with suppress(queue.Full):
-            self._offers.put(offer, block=not self._pace[offer.kind])
-        # Somebody may be about to look at a reject.
-        if offer.kind == "flagged" or self._offers.qsize() >= _MOST_WAITING // 2:
-            self._hurry.set()
+        for offer in offers:
+            with suppress(queue.Full):
+                self._offers.put(offer, block=not self._pace[offer.kind])
+            # Somebody may be about to look at a reject.
+            if offer.kind == "flagged" or self._offers.qsize() >= _MOST_WAITING // 2:
+                self._hurry.set()
 
     def close(self) -> None:
         if self._writer.is_alive():

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from normalworld.messages import Decision
@@ -14,7 +14,8 @@ from normalworld.workers.decoders import Arrival
 # time that their pictures have been in the worker, and at most for so many seconds.
 _HOLD_SHARE, _MOST_HOLD = 0.1, 0.2
 
-Parts = Iterator[dict[str, Decision]]
+# Waits for a batch that has begun, and gives its decisions in order.
+Finish = Callable[[], list[Decision]]
 
 
 class Scoring:
@@ -37,11 +38,11 @@ class Scoring:
             oldest.result()
         self._committer.check()
 
-    def start(self, batch: Sequence[Arrival], begin: Callable[[int], Parts], *, urgent: bool) -> None:
+    def start(self, batch: Sequence[Arrival], begin: Callable[[int], Finish], *, urgent: bool) -> None:
         """`begin` is told how many pictures are being scored already. An urgent batch is never held."""
         started = time.monotonic()
-        parts = begin(self._pictures())
-        collected = self._collector.submit(self._collect, batch, parts, started, urgent)
+        finish = begin(self._pictures())
+        collected = self._collector.submit(self._collect, batch, finish, started, urgent)
         self._running.append((len(batch), collected))
 
     def close(self) -> None:
@@ -52,14 +53,14 @@ class Scoring:
     def _pictures(self) -> int:
         return sum(size for size, future in self._running if not future.done())
 
-    def _collect(self, batch: Sequence[Arrival], parts: Parts, started: float, urgent: bool) -> None:
+    def _collect(self, batch: Sequence[Arrival], finish: Finish, started: float, urgent: bool) -> None:
         try:
-            decided = {key: decision for part in parts for key, decision in part.items()}
+            decisions = finish()
             deliveries, now = [each.delivery for each in batch], time.monotonic()
             metrics.SCORE.observe(now - started)
             hold = 0 if urgent else min(_HOLD_SHARE * (now - deliveries[-1].fetched), _MOST_HOLD)
             if not self._failed:
-                self._committer.submit(Batch(deliveries, [decided[each.key] for each in batch], now + hold))
+                self._committer.submit(Batch(deliveries, decisions, now + hold))
         except BaseException:
             self._failed = True
             raise

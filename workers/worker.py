@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import partial
@@ -26,11 +26,11 @@ from normalworld.workers.lines import Lines, Live
 from normalworld.workers.patience import Patience
 from normalworld.workers.reporter import Reporter
 from normalworld.workers.sampler import Offer, Sampler
-from normalworld.workers.scoring import Scoring
+from normalworld.workers.scoring import Finish, Scoring
 
 
 class _Outcome(NamedTuple):
-    key: str
+    arrival: Arrival
     decision: Decision
     offers: list[Offer]
 
@@ -86,8 +86,7 @@ class Worker:
                 stored.setdefault(arrival.key, found)
         return stored
 
-    def _begin(self, batch: Sequence[Arrival], ahead: int) -> Iterator[dict[str, Decision]]:
-        """The decisions by key, in parts, of which some may still be in the making."""
+    def _begin(self, batch: Sequence[Arrival], ahead: int) -> Finish:
         decided = self._patience(partial(self._stored, batch))
         by_model: dict[Live, dict[str, Arrival]] = defaultdict(dict)
         for arrival in batch:
@@ -97,21 +96,26 @@ class Worker:
                 by_model[arrival.live][arrival.key] = arrival
             else:
                 decided[arrival.key] = self._decision(arrival, verdict="error", reason=arrival.fault)
-        # On a CPU each picture is a piece, so that pictures of different lines also run side by side.
+        # On a CPU the pieces of all lines run side by side.
         pieces = [
             partial(self._score, live.scorer, piece)
             for live, by_key in by_model.items()
             for piece in live.scorer.pieces(list(by_key.values()))
         ]
         scored = begin(self._patience, pieces, self._lines.engine.device, ahead, "worker")
-        return chain([decided], map(self._sample, scored))
+        return partial(self._finish, batch, decided, scored)
 
-    def _sample(self, outcomes: Sequence[_Outcome]) -> dict[str, Decision]:
-        """Here and not where they are scored, so that samples keep the order of their pictures."""
-        if self._sampler:
-            for offer in chain.from_iterable(outcome.offers for outcome in outcomes):
-                self._sampler.keep(offer)
-        return {outcome.key: outcome.decision for outcome in outcomes}
+    def _finish(
+        self, batch: Sequence[Arrival], decided: dict[str, Decision], scored: Iterable[list[_Outcome]]
+    ) -> list[Decision]:
+        """Wait for the scores. Samples are kept from here, so that they have the order of their pictures."""
+        for arrival, decision, offers in [*chain.from_iterable(scored)]:
+            if self._sampler:
+                self._sampler.keep(offers)
+            # It may have waited for the rest of its batch.
+            overdue = not decision.late and self._late(arrival, datetime.now(UTC))
+            decided[arrival.key] = decision.model_copy(update={"late": True}) if overdue else decision
+        return [decided[arrival.key] for arrival in batch]
 
     def _score(self, scorer: Scorer, arrivals: Sequence[Arrival]) -> list[_Outcome]:
         """In halves, if the device's memory does not hold them all."""
@@ -130,7 +134,7 @@ class Worker:
             decision, offers = self._judge(arrival, finding, scorer.card.threshold), []
             if self._sampler and finding.finite:
                 offers = self._sampler.offers(decision, pictures[index], scored.features, index)
-            outcomes.append(_Outcome(arrival.key, decision, offers))
+            outcomes.append(_Outcome(arrival, decision, offers))
         return outcomes
 
     def _judge(self, arrival: Arrival, finding: Finding, threshold: float) -> Decision:
@@ -149,11 +153,16 @@ class Worker:
             sharpness=finding.sharpness,
         )
 
+    def _late(self, arrival: Arrival, now: datetime) -> bool:
+        delivery, deadline = arrival.delivery, self._deadlines.get(arrival.route.line or "")
+        # A clock that is behind the broker's, or was set back, cannot hide the time spent in this worker.
+        return deadline is not None and deadline < max(
+            (now - delivery.sent_at).total_seconds(), time.monotonic() - delivery.fetched
+        )
+
     def _decision(self, arrival: Arrival, **outcome: Any) -> Decision:
         delivery, live, now = arrival.delivery, arrival.live, datetime.now(UTC)
-        image, deadline = delivery.image, self._deadlines.get(arrival.route.line or "")
-        # A clock that is behind the broker's, or was set back, cannot hide the time spent in this worker.
-        age = max((now - delivery.sent_at).total_seconds(), time.monotonic() - delivery.fetched)
+        image = delivery.image
         return Decision(
             image_id=image.image_id,
             line=arrival.route.line,
@@ -166,6 +175,6 @@ class Worker:
             sent_at=delivery.sent_at,
             received_at=arrival.received_at,
             decided_at=now,
-            late=deadline is not None and age > deadline,
+            late=self._late(arrival, now),
             **outcome,
         )
