@@ -14,7 +14,7 @@ _VECTOR = 16
 _LOGITS = 400_000
 
 
-def attend(qkv: loops.Floats, heads: int) -> loops.Floats:
+def attend(qkv: loops.Reals, heads: int) -> loops.Floats:
     """As `Kernels.attend`."""
     batch, count, width = qkv.shape
     mixed = np.empty((batch, count, width // 3), np.float32)
@@ -23,7 +23,7 @@ def attend(qkv: loops.Floats, heads: int) -> loops.Floats:
     return mixed
 
 
-def _attend_one(qkv: loops.Floats, mixed: loops.Floats) -> None:
+def _attend_one(qkv: loops.Reals, mixed: loops.Floats) -> None:
     count, heads, size = mixed.shape
     keys = _VECTOR * math.ceil(count / _VECTOR)
     means, levels = np.empty((3 * heads, size), np.float32), np.zeros((3 * heads, keys, size), np.int8)

@@ -3,6 +3,8 @@
 Rows are tokens. A `scale` is what one level of a row or column of bytes stands for.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy import float32, int32
 from numpy.typing import NDArray
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 from normalworld.model.compiling import compiled
 
 Floats = NDArray[np.float32]
+# float32, or the bits of bfloat16, which NumPy lacks. At half the size, more of it stays in the cache.
+Reals = NDArray[np.float32 | np.int16]
 Sums = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 SignedBytes = NDArray[np.int8]
@@ -35,6 +39,12 @@ def _float(bits: int32) -> float32:
 
 
 @compiled
+def _real(value: Any) -> float32:
+    """One of some `Reals`. A bfloat16 is the upper half of a float32."""
+    return _float(int32(value) << 16) if isinstance(value, np.int16) else float32(value)
+
+
+@compiled
 def round_normalised(rows: Floats, epsilon: float, levels: Bytes) -> None:
     """Of rows with a mean of 0."""
     count, channels = rows.shape
@@ -48,28 +58,28 @@ def round_normalised(rows: Floats, epsilon: float, levels: Bytes) -> None:
 
 
 @compiled
-def round_rows(rows: Floats, levels: Bytes, scales: Floats) -> None:
+def round_rows(rows: Reals, levels: Bytes, scales: Floats) -> None:
     for r in range(len(rows)):
         most = int32(0)
         for c in range(rows.shape[1]):
-            most = _greater(most, abs(rows[r, c]))
+            most = _greater(most, abs(_real(rows[r, c])))
         scales[r] = _float(most) / 127 + _TINY
         gain = float32(1) / scales[r]
         for c in range(rows.shape[1]):
-            levels[r, c] = int32(rows[r, c] * gain + float32(MIDDLE + 0.5))
+            levels[r, c] = int32(_real(rows[r, c]) * gain + float32(MIDDLE + 0.5))
 
 
 @compiled
-def round_gelu(rows: Floats, levels: Bytes, scales: Floats) -> None:
+def round_gelu(rows: Reals, levels: Bytes, scales: Floats) -> None:
     reach, (a, b, c, d, e) = float32(_NORMAL_REACH), _NORMAL
     for r in range(len(rows)):
         most = int32(0)
         for column in range(rows.shape[1]):
-            most = _greater(most, rows[r, column])
+            most = _greater(most, _real(rows[r, column]))
         scales[r] = max(float(_float(most)) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
         gain = float32(1) / scales[r]
         for column in range(rows.shape[1]):
-            x = rows[r, column]
+            x = _real(rows[r, column])
             z = min(max(x, -reach), reach)
             zz = z * z
             odd = float32(a) + zz * (float32(b) + zz * (float32(c) + zz * (float32(d) + zz * float32(e))))
@@ -77,14 +87,14 @@ def round_gelu(rows: Floats, levels: Bytes, scales: Floats) -> None:
 
 
 @compiled
-def add_scaled(tokens: Floats, rows: Floats, scales: Floats, bias: Floats) -> None:
+def add_scaled(tokens: Floats, rows: Reals, scales: Floats, bias: Floats) -> None:
     for r in range(len(rows)):
         for c in range(rows.shape[1]):
-            tokens[r, c] += rows[r, c] * scales[r] + bias[c]
+            tokens[r, c] += _real(rows[r, c]) * scales[r] + bias[c]
 
 
 @compiled
-def round_pairs(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats, key_bias: Floats) -> None:
+def round_pairs(qkv: Reals, means: Floats, levels: SignedBytes, scales: Floats, key_bias: Floats) -> None:
     """Queries and keys about their means, from (token, 3 x head, channel) to (3 x head, token, channel).
 
     What the mean query adds to the logits is `key_bias` (head, token). A softmax ignores the mean key.
@@ -94,28 +104,30 @@ def round_pairs(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats,
         for h in range(2 * heads):
             most = int32(0)
             for c in range(size):
-                most = _greater(most, abs(qkv[r, h, c] - means[h, c]))
+                most = _greater(most, abs(_real(qkv[r, h, c]) - means[h, c]))
             scales[h, r] = _float(most) * float32(1 / 127) + float32(_TINY)
         for h in range(2 * heads):
             gain = float32(1) / scales[h, r]
             for c in range(size):
-                levels[h, r, c] = int32(np.rint((qkv[r, h, c] - means[h, c]) * gain))
+                levels[h, r, c] = int32(np.rint((_real(qkv[r, h, c]) - means[h, c]) * gain))
         for h in range(heads):
             total = float32(0)
             for c in range(size):
-                total += means[h, c] * (qkv[r, heads + h, c] - means[heads + h, c])
+                total += means[h, c] * (_real(qkv[r, heads + h, c]) - means[heads + h, c])
             key_bias[h, r] = total
 
 
 @compiled
-def round_values(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats, sums: Floats) -> None:
+def round_values(qkv: Reals, means: Floats, levels: SignedBytes, scales: Floats, sums: Floats) -> None:
     """Likewise, but with a scale and a sum of levels for each (head, channel)."""
     count, (heads, size) = len(qkv), scales.shape
     most = np.zeros((heads, size), int32)
     for r in range(count):
         for h in range(heads):
             for c in range(size):
-                most[h, c] = _greater(most[h, c], abs(qkv[r, 2 * heads + h, c] - means[2 * heads + h, c]))
+                most[h, c] = _greater(
+                    most[h, c], abs(_real(qkv[r, 2 * heads + h, c]) - means[2 * heads + h, c])
+                )
     gains = np.empty((heads, size), float32)
     for h in range(heads):
         for c in range(size):
@@ -124,17 +136,17 @@ def round_values(qkv: Floats, means: Floats, levels: SignedBytes, scales: Floats
     for r in range(count):
         for h in range(heads):
             for c in range(size):
-                level = np.rint((qkv[r, 2 * heads + h, c] - means[2 * heads + h, c]) * gains[h, c])
+                level = np.rint((_real(qkv[r, 2 * heads + h, c]) - means[2 * heads + h, c]) * gains[h, c])
                 levels[2 * heads + h, r, c] = int32(level)
                 sums[h, c] += level
 
 
 @compiled
-def column_means(rows: Floats, means: Floats) -> None:
+def column_means(rows: Reals, means: Floats) -> None:
     means[:] = 0
     for r in range(len(rows)):
         for c in range(len(means)):
-            means[c] += rows[r, c] * float32(1 / len(rows))
+            means[c] += _real(rows[r, c]) * float32(1 / len(rows))
 
 
 @compiled

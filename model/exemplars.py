@@ -22,6 +22,7 @@ from normalworld.model.whitening import root_whitening, second_moments, whitenin
 
 _BANK_BYTES = 36 * 2**20
 _LEAST_BANK = 48
+_KEYS_IN_CACHE = 12
 # About a hundred for each channel. Fewer cost accuracy, more only time.
 _COVARIANCE_TOKENS, _COVARIANCE_PICTURES = 36_000, 160
 # Shrinkage, as a share of the mean variance. Matching needs much, or it follows noise; scoring needs little.
@@ -209,9 +210,9 @@ class Exemplars(Term):
 
     def _distances(self, features: Features) -> Tensor:
         keys = features.keys(self.centre)
-        squares = torch.addmm(self._key_norms, keys, self.keys.float().T, alpha=-2) + keys.square().sum(
-            1, keepdim=True
-        )
+        parts = self.keys.split(_KEYS_IN_CACHE if keys.is_cpu else len(self.keys))
+        products = torch.cat([keys @ part.float().T for part in parts], dim=1)
+        squares = torch.add(self._key_norms, products, alpha=-2) + keys.square().sum(1, keepdim=True)
         return squares.clamp(min=0).sqrt()
 
     def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:

@@ -66,6 +66,11 @@ def test_a_picture_does_not_feel_its_batch():
     assert torch.equal(BYTES.attend(qkv, HEADS)[:1], BYTES.attend(qkv[:1], HEADS))
 
 
+def test_attention_reads_bfloat16_as_it_reads_float32():
+    qkv = noise(1, 40, 3 * HEADS * SIZE).bfloat16()
+    assert errors(BYTES.attend(qkv, HEADS), BYTES.attend(qkv.float(), HEADS)).max() < 0.01
+
+
 @pytest.mark.parametrize("first", [False, True])
 @pytest.mark.parametrize("gain", [0.5, 30])
 def test_the_perceptron_is_right_however_large_its_activations(first, gain):

@@ -33,13 +33,14 @@ def test_tokens_are_those_of_transformers_at_any_layer_and_shape():
 
 
 @pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no VNNI")
-def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_pictures():
+@pytest.mark.parametrize("dtype", dict.fromkeys([torch.float32, Engine(Settings(device="cpu")).dtype]))
+def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_pictures(dtype):
     drawn = decode(PackingLine().picture(0), Framing(width=168, height=126, aspects=(1.3, 1.4)))
     noise = torch.randint(256, drawn.shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     pixels, weights = torch.stack([torch.tensor(drawn), noise, noise * 0 + 255]), load_weights(SMALL, 8, None)
     exact, rounded = (
-        encoder(pixels, encoder.positions(9, 12), (4, 6, 8))[0]
-        for encoder in (Encoder(weights), Encoder(weights, in_bytes=True))
+        encoder(pixels, encoder.positions(9, 12), (4, 6, 8))[0].float()
+        for encoder in (Encoder(weights), Encoder(weights, dtype=dtype, in_bytes=True))
     )
     assert not torch.equal(exact, rounded)
     assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > 0.995
