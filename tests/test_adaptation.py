@@ -28,7 +28,7 @@ def test_a_steady_line_keeps_its_rate_where_the_literal_rule_does_not_and_a_burs
 
 
 def test_slow_dimming_is_followed_and_stays_visible_and_the_old_light_is_not_forgotten(line):
-    for light in (0.78, 0.73, 0.7, 0.675, 0.655, 0.64, 0.64):
+    for light in (0.76, 0.72, 0.68, 0.65, 0.625, 0.61, 0.61):
         line.run(Conditions(light=light))
     end = slice(-3, None)
     assert line.false_rejects(end, "frozen") > 0.2
