@@ -4,6 +4,8 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from normalworld.errors import StoreError
@@ -33,8 +35,8 @@ class ModelRows:
 
     def baselines(self) -> Iterator[Row]:
         for line in self._models.lines():
-            approved = [row["baseline_version"] for row in self._activations(line)]
-            for version in sorted(set(approved)):
+            approved = [row["baseline_version"] for row in self._last_of_baselines(line)]
+            for version in sorted(approved):
                 for measure, usual in self.card(line, version).get("usual", {}).items():
                     yield {
                         "line": line,
@@ -53,7 +55,13 @@ class ModelRows:
 
     @store_errors()
     def digest(self, line: str) -> None:
-        for name, rows in {"version": self._versions(line), "number": self._activations(line)}.items():
+        digests = {
+            "version": self._versions,
+            "number": self._activations,
+            "baseline": self._last_of_baselines,
+        }
+        for name, gather in digests.items():
+            rows = gather(line)
             if rows != self._notes.read(_digest(line, name)):
                 self._notes.write(_digest(line, name), rows)
 
@@ -75,12 +83,23 @@ class ModelRows:
             return self._versions(line)  # A candidate was discarded meanwhile.
 
     def _activations(self, line: str) -> list[Row]:
-        def read(number: int) -> Row:
-            activation = self._models.activation(line, number)
-            return {"line": line, **activation.model_dump(mode="json")}
+        return self._rows(line, "number", self._numbers(line), partial(self._activation, line))
 
+    def _last_of_baselines(self, line: str) -> list[Row]:
+        """In order, the last activation under each baseline. They are few, where all may be thousands."""
+        rows, numbers = self._notes.read(_digest(line, "baseline")), self._numbers(line)
+        if rows and (last := rows[-1]["number"]) in numbers and rows[-1] == self._activation(line, last):
+            rows += [self._activation(line, number) for number in numbers[last:]]
+        else:
+            rows = self._activations(line)
+        return sorted({row["baseline_version"]: row for row in rows}.values(), key=itemgetter("number"))
+
+    def _numbers(self, line: str) -> range:
         latest = self._models.in_force(line)
-        return self._rows(line, "number", range(1, latest.number + 1 if latest else 1), read)
+        return range(1, latest.number + 1 if latest else 1)
+
+    def _activation(self, line: str, number: int) -> Row:
+        return {"line": line, **self._models.activation(line, number).model_dump(mode="json")}
 
     def _rows(self, line: str, name: str, numbers: Sequence[int], read: Callable[[int], Row]) -> list[Row]:
         known = {row[name]: row for row in self._notes.read(_digest(line, name)) or ()}

@@ -201,7 +201,8 @@ class Models:
     @store_errors()
     def lines(self) -> list[str]:
         """The lines that have a version, live or not."""
-        return [line for line in lines_in(self._disk.models) if self.versions(line)]
+        lines = lines_in(self._disk.models)
+        return [line for line in lines if any(map(str.isdecimal, list_names(self._versions(line))))]
 
     def check_known(self, line: str) -> None:
         if len(line.encode(errors="surrogatepass")) > MAX_LINE_NAME_BYTES or not self.versions(line):

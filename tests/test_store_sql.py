@@ -222,6 +222,21 @@ def test_a_digest_gives_the_same_rows_without_the_files_that_it_covers(store):
     assert rows(store, sql) == digested
 
 
+def test_baselines_follow_approvals_and_rollbacks_since_their_digest(store):
+    def approve():
+        version = store.models.add("caps", {"model.json": b'{"usual": {"score": [0, 1]}}'})
+        store.models.activate("caps", version, by="ann", reason="")
+
+    sql = "SELECT version, in_force FROM baselines WHERE line = 'caps' ORDER BY version"
+    approve()
+    store.model_rows.digest("caps")
+    approve()
+    assert rows(store, sql) == [(2, False), (3, True)]
+    store.model_rows.digest("caps")
+    store.models.rollback("caps", by="ann", reason="worse")
+    assert rows(store, sql) == [(2, True), (3, False)]
+
+
 def test_a_digest_of_another_history_is_not_believed(store, tmp_path):
     store.model_rows.digest("caps")
     with Store(tmp_path / "restored") as other:
