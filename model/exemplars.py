@@ -92,15 +92,20 @@ def _project(tokens: Tensor, centre: Tensor, matching: Tensor) -> Tensor:
     return (tokens - centre.to(tokens.dtype)) @ matching.to(tokens.dtype)
 
 
-def _deposits(tokens: Tensor, centre: Tensor, matching: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-    """Pictures as the bank holds them, and the squared norms of their patches."""
+def _deposits(
+    tokens: Tensor, kept: Tensor, centre: Tensor, matching: Tensor, step: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The pictures with these numbers as the bank holds them, and the squared norms of their patches."""
+    bank = tokens.new_empty((len(kept), *tokens.shape[1:]), dtype=torch.int8)
 
-    def deposit(part: Tensor) -> tuple[Tensor, Tensor]:
-        levels = (_project(part, centre, matching).float() / step).round_().clamp_(-127, 127)
-        return levels.to(torch.int8), levels.square_() @ step.square()
+    def deposit(piece: tuple[Tensor, Tensor]) -> Tensor:
+        numbers, place = piece
+        levels = _project(tokens.index_select(0, numbers), centre, matching).float() / step
+        place.copy_(levels.round_().clamp_(-127, 127))
+        return levels.square_() @ step.square()
 
-    levels, norms = zip(*side_by_side(deposit, tokens.split(4), tokens.device), strict=True)
-    return torch.cat(levels), torch.cat(norms)
+    pieces = list(zip(kept.to(tokens.device).split(4), bank.split(4), strict=True))
+    return bank, torch.cat(side_by_side(deposit, pieces, tokens.device))
 
 
 def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -144,19 +149,17 @@ class Exemplars(Term):
         centre = probes.mean((0, 1), dtype=torch.float32)
         keys = good.keys(centre)
         kept = most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
-        banked = good.tokens.index_select(0, kept.to(device))
 
         # The probes stand in for new pictures: they meet their near copies last, and never themselves.
         distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
         index, weights = nearest(_apart(distances, kinship))
-        mixing = torch.zeros_like(distances).scatter(1, index, weights).to(dtype)
-        expected = mixing @ banked.flatten(1)
-        matching = whitening(second_moments(probes - expected.view_as(probes)), _MATCH_SHRINKAGE)
+        mixing = distances.new_zeros(len(probes), len(good)).scatter(1, kept.to(device)[index], weights)
+        expected = (mixing.to(dtype) @ good.tokens.flatten(1)).view_as(probes)
+        matching = whitening(second_moments(expected.sub_(probes)), _MATCH_SHRINKAGE)
 
         step = _project(probes, centre, matching).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
-        bank, norms = _deposits(banked, centre, matching, step)
-        del banked, expected  # A fit's memory peaks below.
+        bank, norms = _deposits(good.tokens, kept, centre, matching, step)
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,
@@ -187,7 +190,7 @@ class Exemplars(Term):
         return whole, [partial(fold._without_kin, groups[kept]) for fold in folds]
 
     def taught(self, good: Features) -> Self:
-        bank, norms = _deposits(good.tokens, self.centre, self.matching, self.step)
+        bank, norms = _deposits(good.tokens, torch.arange(len(good)), self.centre, self.matching, self.step)
         return replace(
             self,
             keys=torch.cat([self.keys, good.keys(self.centre)]),
@@ -195,8 +198,13 @@ class Exemplars(Term):
             bank_norms=torch.cat([self.bank_norms, norms]),
         )
 
-    def lean(self) -> Self:
-        return replace(self, keys=self.keys.half())
+    def lean(self, dtype: torch.dtype) -> Self:
+        return replace(
+            self,
+            keys=self.keys.half(),
+            matching=self.matching.to(dtype),
+            whitenings=self.whitenings.to(dtype),
+        )
 
     def __call__(self, features: Features) -> dict[str, Evidence]:
         return self._evidence(features, self._distances(features))

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 import numpy as np
 import safetensors.torch
+import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
@@ -127,10 +128,10 @@ class Model:
         """With other values on its card."""
         return replace(self, card=self.card.model_copy(update=changes))
 
-    def lean(self, here: str) -> Self:
+    def lean(self, here: str, dtype: torch.dtype) -> Self:
         """In less memory, for scoring only. The device and precision of the fit need no probes."""
         probes = self.probes[:0].clone() if here == self.card.fitted_on else self.probes
-        return replace(self, terms=tuple(term.lean() for term in self.terms), probes=probes)
+        return replace(self, terms=tuple(term.lean(dtype) for term in self.terms), probes=probes)
 
     def to_files(self) -> dict[str, bytes]:
         names = {kind: name for name, kind in _TERMS.items()}

@@ -57,8 +57,8 @@ class Term(ABC):
         """The same statistics, which also take these pictures for normal if they can without a new fit."""
         return self
 
-    def lean(self) -> Self:
-        """The same in less memory, for scoring only."""
+    def lean(self, dtype: torch.dtype) -> Self:
+        """The same in less memory, only for scoring tokens of this precision."""
         return self
 
     @abstractmethod

@@ -32,9 +32,8 @@ CREATE OR REPLACE MACRO drift(
     bucket := '1 day', tag := NULL, since := '-infinity', until := 'infinity', sample := 500
 ) AS TABLE
 WITH
-    -- Measures are computed as floats, which sort faster than doubles.
     seen AS (
-        SELECT line, baseline_version AS version, start, tag_value, measure, list_sort(list(x::FLOAT))::DOUBLE[] AS xs
+        SELECT line, baseline_version AS version, start, tag_value, measure, list_sort(list(x)) AS xs
         FROM (
             SELECT * EXCLUDE (measures), unnest(map_keys(measures)) AS measure, unnest(map_values(measures)) AS x
             FROM _measured(bucket, tag, since, until, sample)

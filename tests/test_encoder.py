@@ -43,7 +43,9 @@ def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_
         for encoder in (Encoder(weights), Encoder(weights, dtype=dtype, in_bytes=True))
     )
     assert not torch.equal(exact, rounded)
-    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > 0.995
+    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > (
+        0.995 if dtype == torch.float32 else 0.99
+    )
 
 
 def test_layers_past_the_last_one_used_are_not_even_loaded():

@@ -206,7 +206,8 @@ class Lines:
                 card = self._models.read(line, version, [CARD_FILE])[CARD_FILE]
                 model = replace(before.model, card=Card.from_json(card))
             else:
-                model = Model.from_files(self._models.read(line, version, MODEL_FILES)).lean(self.engine.name)
+                model = Model.from_files(self._models.read(line, version, MODEL_FILES))
+                model = model.lean(self.engine.name, self.engine.dtype)
             self.engine.extractor(model.card.backbone, model.card.framing)  # reads the encoder's weights
             scorer = Scorer(self.engine, model) if self.engine.device.type == "cpu" else None
         except Exception as error:
