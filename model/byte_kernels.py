@@ -33,7 +33,7 @@ class ByteKernels(Kernels):
         )
 
     def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
-        # The later blocks would magnify this one's rounding to thrice that of all the rest.
+        # The later blocks would magnify this one's rounding to more than that of all the rest.
         if first:
             return self.normed(widen, gelu=True), super().adding(narrow)
         product = _Product(narrow.weight, 0.0, self.like, loops.GELU_ZERO)
@@ -73,7 +73,7 @@ def _reals(tensor: Tensor) -> NDArray[Any]:
 
 
 def _rows(tensor: Tensor) -> NDArray[Any]:
-    return _reals(tensor).reshape(-1, tensor.shape[-1])
+    return _reals(tensor.view(-1, tensor.shape[-1]))
 
 
 def _after_norm(product: Callable[[loops.Bytes], Tensor], tokens: Tensor) -> Tensor:

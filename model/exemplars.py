@@ -244,7 +244,7 @@ class Exemplars(Term):
 
     def _heat(self, leftovers: Tensor, energy: int) -> Tensor:
         whitened = leftovers @ self.whitenings[energy].to(leftovers.dtype)
-        lengths: Tensor = torch.linalg.vector_norm(whitened.float(), dim=2)
+        lengths: Tensor = torch.linalg.vector_norm(whitened, dim=2, dtype=torch.float32)
         return lengths.square() / whitened.shape[2]
 
     def _neighbours(self, index: Tensor, weights: Tensor, dtype: torch.dtype) -> Neighbours:
