@@ -1,6 +1,5 @@
 """The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
 
-import gc
 import io
 import os
 import sys
@@ -27,8 +26,6 @@ for module in (serving, lines, versions, jobs, stream, data, upkeep):
 def main() -> None:
     # torch's threads spin 30 times as long by default, which starves workers that share their cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Sweeping torch's objects again and again as they are imported would hold up the start.
-    gc.set_threshold(10_000)
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     start_log()

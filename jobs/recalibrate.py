@@ -17,6 +17,9 @@ from normalworld.store.store import Store
 _LEAST_EXPECTED, _LEAST_SCORES = 5, 200
 # The rate may be off by this factor, and by its own uncertainty, before the threshold is moved.
 _SLACK = 1.2
+# Each run tests anew, and a threshold that chance has lowered rejects good parts. So that takes so many
+# times the uncertainty.
+_PROOF_TO_TIGHTEN = 2
 _LEAST_STEP = 0.05
 _HELD_OUT_EVERY = 4
 
@@ -33,7 +36,8 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
             + f"; {bursts} more are of bursts of rejects or of a line at rest" * bool(bursts)
         )
     state = f"{len(scores):,} scores put false rejects at {found:.2%}, where {rate:.2%} was asked for"
-    if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), (rate * len(scores)) ** -0.5):
+    uncertainty = (rate * len(scores)) ** -0.5 * (_PROOF_TO_TIGHTEN if found < rate else 1)
+    if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), uncertainty):
         withdraw(standing, "recalibrate")
         return _unchanged(f"on target: {state}")
 
@@ -42,6 +46,8 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
         return _unchanged(f"too little data: {state}, but it takes {LEAST_LATEST} samples to check drift")
     apart = np.arange(len(scores)) % _HELD_OUT_EVERY == 0
     estimate = Tail.of_stream(scores[~apart], rate).threshold(rate)
+    # A part of the scores may point the other way than all do.
+    estimate = (min if found < rate else max)(estimate, live.threshold)
     # The fewer the scores, the more the present threshold still counts.
     trust = rate * len(scores) / (rate * len(scores) + _LEAST_EXPECTED)
     wanted = max(

@@ -165,6 +165,17 @@ def test_a_rollback_undoes_the_approval_of_the_live_version(dimmed):
     assert (undone.version, undone.baseline_version) == (2, 1)
 
 
+@pytest.mark.parametrize(("found", "moves"), [(0.65 * RATE, False), (2 * RATE, False), (0.3 * RATE, True)])
+def test_the_threshold_falls_only_on_clear_proof_of_too_few_rejects(steady, monkeypatch, found, moves):
+    before = live_card(steady)
+    # These alone would lower the threshold.
+    scores = np.random.default_rng(0).normal(before.threshold - 1.5, 0.7, 200)
+    monkeypatch.setattr(Standing, "calm_scores", scores)
+    monkeypatch.setattr(Standing, "false_reject_rate", found)
+    run = steady.job("recalibrate")
+    assert (run.outcome != "unchanged") == moves, run.reason
+
+
 def test_a_line_at_rest_does_not_tighten_the_threshold(line):
     picture, rng = np.asarray(Image.open(io.BytesIO(plates(0, 1)[0]))), np.random.default_rng(0)
     frames = [to_jpeg((picture + rng.integers(2, size=picture.shape)).astype(np.uint8)) for _ in range(220)]
@@ -195,7 +206,8 @@ def test_labels_teach_a_variant_but_not_the_defect_marked_among_them_and_can_be_
     send(steady, 4000, 240, DIM)
     label(steady, send(steady, 5000, 1), "defective")
     assert steady.job("refit").outcome == "promoted"
-    assert rejects(steady, blue) < 15, "the variant was forgotten"
+    # Other samples give 7 to 19, and a variant that is forgotten gives all 30.
+    assert rejects(steady, blue) < 24, "the variant was forgotten"
 
     label(steady, confirmed, "none")
     assert steady.job("refit").outcome == "promoted"
