@@ -28,7 +28,7 @@ def features_of(samples: Sequence[Sample], engine: Engine) -> Features:
     first = samples[0]
     shape = len(samples), first.rows * PATCH, first.columns * PATCH, 3
     pixels = torch.empty(shape, dtype=torch.uint8, device=engine.device)
-    features = Features.empty(pixels, first.rows * first.columns, first.dim, engine.dtype)
+    features = engine.room(pixels, first.rows * first.columns, first.dim)
 
     def fill(number: int) -> None:
         packed = torch.tensor(np.frombuffer(samples[number].tokens, np.float16)).view(-1, first.dim)

@@ -44,4 +44,4 @@ def unpack(name: Set, files: Mapping[str, bytes], framing: Framing, engine: Engi
     with zipfile.ZipFile(io.BytesIO(pictures)) as archive:
         names = [entry.comment.decode() for entry in archive.infolist()]
         pixels = np.stack([from_jpeg(archive.read(entry)) for entry in archive.infolist()])
-    return Examples(names, framing, Features(torch.from_numpy(pixels).to(engine.device), **tensors))
+    return Examples(names, framing, Features(torch.from_numpy(pixels).to(engine.device), **tensors, in_bytes=engine.in_bytes))

@@ -1,66 +1,85 @@
-"""Attention with both products in 8-bit integers, one head at a time."""
-
-import math
-from functools import cache
+"""The encoder's attention in 8-bit integers, in one call that does not hold the interpreter's lock."""
 
 import numpy as np
-import torch
+from numpy import float32, int32
 
-from normalworld.model import byte_loops as loops
-
-# Keys are padded to whole vectors of the CPU.
-_VECTOR = 16
-# So many logits are taken at a time, which stay in or near a core's cache.
-_LOGITS = 400_000
+from normalworld.model.byte_loops import TINY, Floats, Reals, greater, real
+from normalworld.model.byte_products import SignedBytes, aligned
+from normalworld.model.byte_softmax import weigh
+from normalworld.model.compiling import compiled
 
 
-def attend(qkv: loops.Reals, heads: int) -> loops.Floats:
-    """As `Kernels.attend`."""
+# Any centre gives the same result but for rounding, so the means are of a few tokens.
+_STRIDE = 11
+
+
+@compiled
+def attend(qkv: Reals, heads: int) -> Floats:
+    """As `Kernels.attend`.
+
+    Queries, keys and values are rounded about their means. A softmax ignores the mean key, and what the mean
+    query adds to the logits is a bias for each key.
+    """
     batch, count, width = qkv.shape
-    mixed = np.empty((batch, count, width // 3), np.float32)
-    for picture, out in zip(qkv, mixed, strict=True):
-        _attend_one(picture.reshape(count, 3 * heads, -1), out.reshape(count, heads, -1))
-    return mixed
-
-
-def _attend_one(qkv: loops.Reals, mixed: loops.Floats) -> None:
-    count, heads, size = mixed.shape
-    keys = _VECTOR * math.ceil(count / _VECTOR)
-    means, levels = np.empty((3 * heads, size), np.float32), np.zeros((3 * heads, keys, size), np.int8)
-    scales, key_bias = np.zeros((2 * heads, keys), np.float32), np.full((heads, keys), -1e9, np.float32)
-    value_scales, value_sums = np.empty((2, heads, size), np.float32)
-    loops.column_means(qkv.reshape(count, -1), means.reshape(-1))
-    loops.round_pairs(qkv, means, levels, scales, key_bias)
-    loops.round_values(qkv, means, levels, value_scales, value_sums)
-
-    products, totals = np.empty((heads, count, size), np.int32), np.empty((heads, count), np.float32)
-    step = math.ceil(count / math.ceil(count * keys / _LOGITS))
-    for start in range(0, count, step):
-        rows = slice(start, min(start + step, count))
-        logits = np.empty((rows.stop - start, keys), np.int32)
-        weights = np.empty(logits.shape, np.int8)
+    size = width // (3 * heads)
+    mixed = aligned(batch * count * heads * size).view(float32).reshape(batch, count, heads, size)
+    own = aligned(3 * count * size).view(float32).reshape(3, count, size)
+    levels = aligned(count * size // 2).view(np.int8).reshape(2, count, size)
+    means, steps = np.empty((3, size), float32), np.empty(size, float32)
+    scales, bias = np.empty(count, float32), np.empty(count, float32)
+    for picture in range(batch):
         for head in range(heads):
-            query, key, value = levels[head::heads]
-            query_scales, key_scales = scales[head::heads]
-            _multiply(query[rows], key.T, logits)
-            loops.round_softmax(
-                logits,
-                query_scales[rows],
-                key_scales,
-                key_bias[head],
-                _dither(keys),
-                weights,
-                totals[head, rows],
-            )
-            _multiply(weights, value, products[head, rows])
-    loops.join_heads(products, totals, value_scales, value_sums, means[2 * heads :], mixed)
+            _centre(qkv[picture].reshape(count, 3, heads, size), head, own, means)
+            _round_keys(own[1], means[0], levels[0], scales, bias)
+            _round_values(own[2], levels[1], steps)
+            weigh(own[0], levels[0], scales, bias, levels[1], own[2])
+            for r in range(count):
+                for c in range(size):
+                    mixed[picture, r, head, c] = own[2, r, c] * steps[c] + means[2, c]
+    return mixed.reshape(batch, count, heads * size)
 
 
-@cache
-def _dither(keys: int) -> loops.Floats:
-    """Steps of the golden ratio, which are even over any run of keys."""
-    return (np.arange(keys) * (math.sqrt(5) - 1) / 2 % 1).astype(np.float32)
+@compiled
+def _centre(qkv: Reals, head: int, own: Floats, means: Floats) -> None:
+    """From (token, 3, head, channel) to one head's (3, token, channel), less its means."""
+    _, count, size = own.shape
+    means[:] = 0
+    some = range(count // 2 % _STRIDE, count, _STRIDE)
+    for r in some:
+        for part in range(3):
+            for c in range(size):
+                means[part, c] += real(qkv[r, part, head, c]) * float32(1 / len(some))
+    for r in range(count):
+        for part in range(3):
+            for c in range(size):
+                own[part, r, c] = real(qkv[r, part, head, c]) - means[part, c]
 
 
-def _multiply(left: loops.SignedBytes, right: loops.SignedBytes, out: loops.Sums) -> None:
-    torch._int_mm(torch.from_numpy(left), torch.from_numpy(right), out=torch.from_numpy(out))
+@compiled
+def _round_keys(keys: Floats, query: Floats, levels: SignedBytes, scales: Floats, bias: Floats) -> None:
+    count, size = keys.shape
+    for r in range(count):
+        most, total = float32(0), float32(0)
+        for c in range(size):
+            most, total = greater(most, abs(keys[r, c])), total + query[c] * keys[r, c]
+        scales[r], bias[r] = most * float32(1 / 127) + float32(TINY), total
+    for r in range(count):
+        gain = float32(1) / scales[r]
+        for c in range(size):
+            levels[r, c] = int32(np.rint(keys[r, c] * gain))
+
+
+@compiled
+def _round_values(values: Floats, levels: SignedBytes, scales: Floats) -> None:
+    """With a scale for each channel."""
+    count, size = values.shape
+    most = np.zeros(size, float32)
+    for r in range(count):
+        for c in range(size):
+            most[c] = greater(most[c], abs(values[r, c]))
+    for c in range(size):
+        scales[c] = most[c] / 127 + TINY
+        most[c] = 1 / scales[c]
+    for r in range(count):
+        for c in range(size):
+            levels[r, c] = int32(np.rint(values[r, c] * most[c]))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from normalworld.model import byte_loops as loops
 from normalworld.model.byte_attention import attend
+from normalworld.model.byte_products import MIDDLE, Bytes
 from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, Kernels, Linear, Step, Update, then
 
 
@@ -24,12 +25,12 @@ class ByteKernels(Kernels):
         self._attends_in_bytes = torch.cpu.get_capabilities().get("avx512_vnni")
 
     def normed(self, layer: Linear, *, gelu: bool = False) -> Step:
-        product = _Product(layer.weight, layer.bias, self.like, loops.MIDDLE, 1 / loops.LEVELS_PER_UNIT)
+        product = _Product(layer.weight, layer.bias, self.like, MIDDLE, 1 / loops.LEVELS_PER_UNIT)
         return partial(_after_norm, partial(product, gelu=gelu))
 
     def adding(self, layer: Linear) -> Update:
         return partial(
-            _add, loops.round_rows, _Product(layer.weight, 0.0, self.like, loops.MIDDLE), layer.bias.numpy()
+            _add, loops.round_rows, _Product(layer.weight, 0.0, self.like, MIDDLE), layer.bias.numpy()
         )
 
     def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
@@ -59,7 +60,7 @@ class _Product:
         # The bias takes the zero off, which spares oneDNN doing so for each product.
         self._bias = bias - levels.sum(1) * self._steps * zero
 
-    def __call__(self, levels: loops.Bytes, *, gelu: bool = False) -> Tensor:
+    def __call__(self, levels: Bytes, *, gelu: bool = False) -> Tensor:
         output: Tensor = torch.ops.onednn.qlinear_pointwise.default(
             *(torch.from_numpy(levels), 1.0, 0),
             *(self._weight, self._steps, self._zeros, self._bias),
@@ -76,14 +77,14 @@ def _rows(tensor: Tensor) -> NDArray[Any]:
     return _reals(tensor.view(-1, tensor.shape[-1]))
 
 
-def _after_norm(product: Callable[[loops.Bytes], Tensor], tokens: Tensor) -> Tensor:
+def _after_norm(product: Callable[[Bytes], Tensor], tokens: Tensor) -> Tensor:
     levels = np.empty(tokens.shape, np.uint8)
     loops.round_normalised(_rows(tokens), NORM_EPSILON, levels.reshape(-1, tokens.shape[-1]))
     return product(levels)
 
 
 def _add(
-    round_each: Callable[[loops.Reals, loops.Bytes, loops.Floats], None],
+    round_each: Callable[[loops.Reals, Bytes, loops.Floats], None],
     product: _Product,
     bias: loops.Floats,
     tokens: Tensor,

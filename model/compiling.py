@@ -2,15 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
 
 Loop = TypeVar("Loop", bound=Callable[..., object])
 
 
+@cache
+def _sources() -> str:
+    return sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("byte_*.py"))))).hexdigest()
+
+
 class _Cache(FunctionCache):
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        """Numba watches only a loop's own file, and not those of the loops that it calls."""
+        return *super()._index_key(sig, codegen), _sources()  # type: ignore[no-untyped-call]
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
             return super().load_overload(sig, target_context)
@@ -30,3 +43,9 @@ def compiled(loop: Loop) -> Loop:
     with suppress(RuntimeError):  # There is no folder to write to.
         dispatcher._cache = _Cache(loop)
     return cast(Loop, dispatcher)
+
+
+def cpu_features() -> set[str]:
+    """The instruction sets that loops are compiled for, by LLVM's names."""
+    *_, features = cpu_target.target_context.codegen().magic_tuple()
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}

@@ -87,7 +87,7 @@ class Encoder:
             from normalworld.model.byte_kernels import ByteKernels  # Nothing else waits for Numba.
 
             kernels = ByteKernels(like)
-        self._held = kernels.held
+        self.in_bytes, self._held = in_bytes, kernels.held
         try:
             scale, shift = (weights.tensors[f"layernorm.{name}"] for name in ("weight", "bias"))
             self._basis = basis = _basis(len(scale), turned=in_bytes)
@@ -125,12 +125,13 @@ class Encoder:
         """Bytes (batch, height, width, 3) to the mean of the layers' patches, and the last class token."""
         (batch, height, width, _), dtype = pixels.shape, self._like.dtype
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
-        patches = patches.reshape(batch, -1, PATCH * PATCH * 3).to(dtype) / _PIXEL_CENTRE - 1
-        tokens = functional.pad(self._embed(functional.pad(patches, _PADDING)), (0, 0, 1, 0)) + positions
-        outputs = []
+        patches = functional.pad(patches.reshape(batch, -1, PATCH * PATCH * 3), _PADDING)
+        tokens = positions.repeat(batch, 1, 1)
+        tokens[:, 1:] += self._embed(patches.to(dtype).div_(_PIXEL_CENTRE).sub_(1))
+        mean, share = torch.zeros_like(tokens), math.sqrt(tokens.shape[2]) / len(layers)
         for number, block in enumerate(self.blocks[: max(layers)], start=1):
             block.update(tokens)
             if number in layers:
-                outputs.append(normalise(tokens))
-        mean = sum(outputs[1:], outputs[0])[:, 1:] / len(outputs)
-        return self._finish(mean.to(dtype)), self._finish(outputs[-1][:, 0].to(dtype).contiguous())
+                # As `normalise`, in a quarter of the time.
+                mean.addcdiv_(tokens, torch.linalg.vector_norm(tokens, dim=2, keepdim=True), value=share)
+        return self._finish(mean[:, 1:].to(dtype)), self._finish(normalise(tokens[:, 0]).to(dtype))

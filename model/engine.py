@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -32,18 +32,18 @@ class Extractor:
     layers: Sequence[int]
 
     def __call__(self, pixels: Tensor) -> Features:
-        return Features(pixels, *self.encoder(pixels, self.positions, self.layers))
+        return Features(pixels, *self.encoder(pixels, self.positions, self.layers), self.encoder.in_bytes)
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.device = _choose_device(settings.device)
         precision = _choose_precision(self.device, settings.precision)
-        self._in_bytes = precision == "int8"
-        self.dtype: torch.dtype = getattr(torch, _cpu_floats() if self._in_bytes else precision)
+        self.in_bytes = precision == "int8"
+        self.dtype: torch.dtype = getattr(torch, _cpu_floats() if self.in_bytes else precision)
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         self.batch_size = settings.batch_size or (GPU_BATCH if cuda else CPU_PIECE * threads)
-        self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self._in_bytes
+        self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self.in_bytes
         self.weights = settings.weights
         self._encoders: dict[tuple[str, int], Encoder] = {}
         self._positions = lru_cache(_SHARED_GRIDS)(Encoder.positions)
@@ -72,7 +72,7 @@ class Engine:
     ) -> Features:
         """The features of any number of pictures, on the device."""
         patches, channels = len(extractor.positions) - 1, extractor.positions.shape[1]
-        whole = Features.empty(pixels.to(self.device), patches, channels, self.dtype)
+        whole = self.room(pixels, patches, channels)
 
         def extract(piece: Features) -> None:
             found = extractor(piece.pixels)
@@ -84,10 +84,20 @@ class Engine:
         side_by_side(extract, list(whole.batches(piece_size(self.device, patches + 1))), self.device)
         return whole
 
+    def room(self, pixels: Tensor, patches: int, channels: int) -> Features:
+        """These pixels on the device, with room for their tokens."""
+        empty = partial(torch.empty, device=self.device, dtype=self.dtype)
+        tokens, class_token = empty(len(pixels), patches, channels), empty(len(pixels), channels)
+        return Features(pixels.to(self.device), tokens, class_token, self.in_bytes)
+
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:
+            if self.in_bytes:
+                from normalworld.model.byte_neighbours import warm_up  # Nothing else waits for Numba.
+
+                warm_up()
             self._encoders[name, depth] = Encoder(
-                load_weights(name, depth, self.weights), self.device, self.dtype, in_bytes=self._in_bytes
+                load_weights(name, depth, self.weights), self.device, self.dtype, in_bytes=self.in_bytes
             )
         return self._encoders[name, depth]
 

@@ -175,7 +175,7 @@ class Exemplars(Term):
 
         def leave(piece: Tensor) -> None:
             query = _project(probes[piece], centre, matching)
-            near = unwhitened._neighbours(index[piece], weights[piece], dtype)
+            near = unwhitened._neighbours(index[piece], weights[piece], good)
             leftovers[0, piece], leftovers[1, piece] = near.left_in_place(query), near.left_anywhere(query)
 
         side_by_side(leave, torch.arange(len(probes)).split(piece_size(device, patches)), device)
@@ -225,10 +225,10 @@ class Exemplars(Term):
 
     def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:
         query = _project(features.tokens, self.centre, self.matching)
-        near = self._neighbours(*nearest(distances), query.dtype)
+        near = self._neighbours(*nearest(distances), features)
         in_place = self._heat(near.left_in_place(query), 0) * self.importance
         # `memory` rests on a few patches. Those that the very nearest pictures explain are not among them.
-        rough = self._heat(near.first(_ROUGH_NEIGHBOURS).left_anywhere(query), 1) * self.importance
+        rough = self._heat(near.left_anywhere(query, _ROUGH_NEIGHBOURS), 1) * self.importance
         rough_suspects, suspects = rough.topk(_count(rough, _SUSPECT_SHARE, _LEAST_SUSPECTS))
         leftovers = near.left_anywhere(query.take_along_dim(suspects[..., None], 1))
         exact = self._heat(leftovers, 1) * self.importance[suspects]
@@ -247,6 +247,11 @@ class Exemplars(Term):
         lengths: Tensor = torch.linalg.vector_norm(whitened, dim=2, dtype=torch.float32)
         return lengths.square() / whitened.shape[2]
 
-    def _neighbours(self, index: Tensor, weights: Tensor, dtype: torch.dtype) -> Neighbours:
-        levels = self.bank.index_select(0, index.flatten()).to(dtype).unflatten(0, index.shape)
-        return Neighbours(levels, self.step.to(dtype), self.bank_norms[index], weights)
+    def _neighbours(self, index: Tensor, weights: Tensor, like: Features) -> Neighbours:
+        kind = Neighbours
+        if like.in_bytes:
+            from normalworld.model.byte_neighbours import ByteNeighbours  # Nothing else waits for Numba.
+
+            kind = ByteNeighbours
+        levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
+        return kind(levels, self.step.to(like.tokens.dtype), self.bank_norms[index], weights)

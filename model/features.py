@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Self
 
 import torch
@@ -21,6 +20,8 @@ class Features:
     pixels: Tensor  # batch, height, width, RGB; bytes
     tokens: Tensor  # batch, patch (row by row), channel
     class_token: Tensor  # batch, channel
+    # Whether the precision in use is int8, in which they are also compared with the bank.
+    in_bytes: bool = False
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -32,10 +33,10 @@ class Features:
     def __getitem__(self, pictures: Tensor | slice) -> Self:
         parts = self.pixels, self.tokens, self.class_token
         if isinstance(pictures, slice):
-            return type(self)(*(part[pictures] for part in parts))
+            return type(self)(*(part[pictures] for part in parts), self.in_bytes)
         # This copies whole pictures, where indexing goes byte by byte.
         numbers = torch.arange(len(self))[pictures.cpu()].to(self.tokens.device)
-        return type(self)(*(part.index_select(0, numbers) for part in parts))
+        return type(self)(*(part.index_select(0, numbers) for part in parts), self.in_bytes)
 
     def batches(self, size: int = _FEW) -> Iterator[Self]:
         return (self[start : start + size] for start in range(0, len(self), size))
@@ -45,8 +46,13 @@ class Features:
 
     def keys(self, centre: Tensor) -> Tensor:
         """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
-        cells, size = pooling(self.grid, _KEY_GRID, self.tokens.device), _FEW if self.tokens.is_cpu else 64
-        return torch.cat([(cells @ part.float() - centre).flatten(1) for part in self.tokens.split(size)])
+        batches = self.batches(_FEW if self.tokens.is_cpu else 64)
+        return torch.cat([(batch.coarse(_KEY_GRID) - centre).flatten(1) for batch in batches])
+
+    def coarse(self, grid: tuple[int, int]) -> Tensor:
+        """The tokens averaged down to a grid of cells, in float32: (batch, cell, channel)."""
+        field = self.tokens.float().unflatten(1, self.grid).permute(0, 3, 1, 2)
+        return functional.adaptive_avg_pool2d(field, grid).flatten(2).mT
 
     def own_keys(self) -> Tensor:
         """Keys by which these pictures can be compared with each other."""
@@ -57,17 +63,12 @@ class Features:
         return torch.cat([self.class_token[picture, None], self.tokens[picture]]).half().cpu()
 
     @classmethod
-    def empty(cls, pixels: Tensor, patches: int, channels: int, dtype: torch.dtype) -> Self:
-        """With room for the tokens of these pixels."""
-        shapes = (len(pixels), patches, channels), (len(pixels), channels)
-        return cls(pixels, *(pixels.new_empty(shape, dtype=dtype) for shape in shapes))
-
-    @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         return cls(
             torch.cat([part.pixels for part in parts]),
             torch.cat([part.tokens for part in parts]),
             torch.cat([part.class_token for part in parts]),
+            parts[0].in_bytes,
         )
 
 
@@ -91,9 +92,8 @@ def most_varied(keys: Tensor, count: int, given: Tensor | None = None) -> Tensor
     return torch.tensor(sorted(picked), dtype=torch.long)
 
 
-@cache
 def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) -> Tensor:
-    """The matrix (cell, patch) that averages a grid of patches down to a coarser grid of cells."""
+    """The matrix (cell, patch) that `Features.coarse` amounts to."""
     down, across = (
         functional.adaptive_avg_pool1d(torch.eye(fine), coarse).T.contiguous()
         for fine, coarse in zip(grid, to, strict=True)

@@ -18,8 +18,10 @@ _SHIFT = 1.5
 
 def _thumbnails(pixels: Tensor) -> Tensor:
     """Unlike tokens, these ignore the camera's noise. Their unit length takes out the light."""
-    parts = [functional.avg_pool2d(part.permute(0, 3, 1, 2).float(), PATCH) for part in pixels.split(8)]
-    return functional.normalize(torch.cat(parts).flatten(1).double().cpu())
+    # The sums of a patch's rows come first, since they lie side by side in memory.
+    rows = [picture.unflatten(0, (-1, PATCH)).sum(1, dtype=torch.int16) for picture in pixels]
+    patches = torch.stack([each.unflatten(1, (-1, PATCH)).sum(2, dtype=torch.int32) for each in rows])
+    return functional.normalize(patches.flatten(1).double().cpu())
 
 
 def near_copies(good: Features) -> Tensor:

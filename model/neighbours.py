@@ -1,6 +1,7 @@
 """The good pictures most like a given one, and what they leave unexplained of its patches."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,27 +19,35 @@ def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     return index[:, :-1], functional.normalize(margin, p=1)
 
 
-class Neighbours(NamedTuple):
-    """The nearest comes first. Queries and leftovers are (batch, patch, channel)."""
+@dataclass(frozen=True)
+class Neighbours:
+    """The nearest comes first. Queries and leftovers are (batch, patch, channel), in the precision of `step`."""
 
-    levels: Tensor  # batch, neighbour, patch, channel; in units of `step`
+    levels: Tensor  # batch, neighbour, patch, channel; int8, in units of `step`
     step: Tensor  # channel
     norms: Tensor  # batch, neighbour, patch; squared
     weights: Tensor  # batch, neighbour
 
-    def first(self, count: int) -> Self:
-        return type(self)(self.levels[:, :count], self.step, self.norms[:, :count], self.weights[:, :count])
-
     def left_in_place(self, query: Tensor) -> Tensor:
         """Each patch less the mean of those in its place."""
-        expected = self.weights[:, None].to(query.dtype) @ self.levels.flatten(2)
-        return query.addcmul(expected.view_as(query), self.step, value=-1)
+        return query.addcmul(self._mean().view_as(query), self.step, value=-1)
 
-    def left_anywhere(self, query: Tensor) -> Tensor:
-        """Any patches, each less the mean of those most like it."""
+    def left_anywhere(self, query: Tensor, count: int = _NEIGHBOURS) -> Tensor:
+        """Any patches, each less the mean of those most like it in so many of the pictures."""
         # A softmax over minus the squared distances: the query's own norm cancels, the bank's is a bias.
-        bias = self.weights.log()[..., None] - self.norms / _TEMPERATURE
-        bias = (bias - bias.mean((1, 2), keepdim=True)).flatten(1)[:, None].to(query.dtype)
-        pool = self.levels.flatten(1, 2)
-        expected = torch.baddbmm(bias, query * (self.step * (2 / _TEMPERATURE)), pool.mT).softmax(2) @ pool
+        bias = self.weights[:, :count].log()[..., None] - self.norms[:, :count] / _TEMPERATURE
+        bias = (bias - bias.mean((1, 2), keepdim=True)).flatten(1)
+        expected = self._weigh(query * (self.step * (2 / _TEMPERATURE)), bias)
         return query.addcmul(expected, self.step, value=-1)
+
+    @cached_property
+    def _floats(self) -> Tensor:
+        return self.levels.to(self.step.dtype)
+
+    def _mean(self) -> Tensor:
+        return self.weights[:, None].to(self.step.dtype) @ self._floats.flatten(2)
+
+    def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
+        """The softmax-weighted means of as many of the first patches as `bias` has."""
+        pool = self._floats.flatten(1, 2)[:, : bias.shape[1]]
+        return torch.baddbmm(bias[:, None].to(query.dtype), query, pool.mT).softmax(2) @ pool

@@ -35,11 +35,16 @@ def _histogram(cosines: Tensor) -> Tensor:
     return counts / cosines.shape[1]
 
 
-def _states(features: Features, coarsen: Tensor, hyperedges: Tensor) -> dict[str, Tensor]:
-    tokens = features.tokens
-    if len(coarsen) < tokens.shape[1]:
-        tokens = coarsen.to(tokens.dtype) @ tokens
-    tokens = tokens.float()
+def _cells(grid: tuple[int, int]) -> tuple[int, int]:
+    rows, columns = grid
+    if rows * columns <= _PAPER_PATCHES:
+        return grid
+    shrink = (_COARSE_PATCHES / (rows * columns)) ** 0.5
+    return max(round(rows * shrink), 4), max(round(columns * shrink), 4)
+
+
+def _states(features: Features, hyperedges: Tensor) -> dict[str, Tensor]:
+    tokens = features.coarse(_cells(features.grid))
     relations = _pair_cosines(tokens)  # equation 4
     pooled = hyperedges @ tokens  # equation 3
     return {
@@ -73,16 +78,13 @@ class PaperEnergies(Term):
         cls, good: Features, groups: Tensor, eras: Tensor, hypergraph: Tensor | None = None
     ) -> tuple[Self, list[Judge]]:
         """`hypergraph` (hyperedge, cell) takes the place of the fixed one, for the paper's control."""
-        rows, columns = grid = good.grid
-        if rows * columns > _PAPER_PATCHES:
-            shrink = (_COARSE_PATCHES / (rows * columns)) ** 0.5
-            grid = max(round(rows * shrink), 4), max(round(columns * shrink), 4)
+        grid = _cells(good.grid)
         coarsen = pooling(good.grid, grid, good.tokens.device)
         members = (incidence(grid) if hypergraph is None else hypergraph).to(coarsen)
         hyperedges = members / members.sum(1, keepdim=True)
 
         # Sums are taken about the first picture, so that small variances survive float32.
-        first = _states(good[:1], coarsen, hyperedges)
+        first = _states(good[:1], hyperedges)
         origin = _end_to_end(first)[0]
         epsilon = _end_to_end(
             {n: torch.full_like(s, HISTOGRAM_EPSILON if n == "hist" else EPSILON) for n, s in first.items()}
@@ -91,7 +93,7 @@ class PaperEnergies(Term):
         shares /= shares.sum(1, keepdim=True)
         means, squares = origin.new_zeros(2, len(shares), len(origin))
         for batch, share in zip(good.batches(_BATCH), shares.split(_BATCH, 1), strict=True):
-            offsets = _end_to_end(_states(batch, coarsen, hyperedges)).sub_(origin)
+            offsets = _end_to_end(_states(batch, hyperedges)).sub_(origin)
             means.addmm_(share, offsets)
             squares.addmm_(share, offsets.square_())
         whole, *folds = (
@@ -102,7 +104,7 @@ class PaperEnergies(Term):
 
     def squared_scores(self, features: Features) -> dict[str, Tensor]:
         """The squared z-score of each element of each state."""
-        states = _states(features, self.coarsen, self.hyperedges)
+        states = _states(features, self.hyperedges)
         sizes = [state[0].numel() for state in states.values()]
         return {
             name: ((state - mean.view_as(state[0])) / spread.view_as(state[0])).square()

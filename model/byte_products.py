@@ -1,0 +1,132 @@
+"""Products of small matrices of bytes, for use inside compiled loops. It takes a CPU with VNNI.
+
+oneDNN is as quick at the arithmetic, but only Python can call it. Attention would need three hundred calls a
+picture, and between them its logits would leave the cache.
+
+The left matrix is unsigned, and its rows are a multiple of `ROWS`. The right one is signed and `Packed`.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy import int32
+from numpy.typing import NDArray
+
+from normalworld.model.compiling import compiled, cpu_features
+
+Sums = NDArray[np.int32]
+Bytes = NDArray[np.uint8]
+SignedBytes = NDArray[np.int8]
+# (column / LANES, row / 4, LANES). Each number holds the bytes of four rows, which one instruction adds up.
+Packed = NDArray[np.int32]
+
+# A tile of ROWS x _VECTORS sums nearly fills the CPU's 32 or 16 registers.
+LANES, _VECTORS = (16, 4) if "avx512vnni" in cpu_features() else (8, 2)
+ROWS = 6
+# An unsigned byte's level for 0, where it stands for a number of either sign.
+MIDDLE = 128
+
+
+def _keep_rolled(branch_back: Any) -> None:
+    """Unrolled, a tile's loop runs out of registers and takes twice as long."""
+    hint = branch_back.module.add_metadata([ir.MetaDataString(branch_back.module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(branch_back.module, [hint], str(len(branch_back.module.metadata)))
+    loop.operands = (loop, hint)  # LLVM knows a loop's node by its pointing to itself.
+    branch_back.set_metadata("llvm.loop", loop)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: Any, vectors: Any) -> Any:
+    """`multiply`, for `ROWS` rows from `row` on, and a constant number of vectors from `panel` on."""
+    word = ir.IntType(32)
+    vector, width = ir.VectorType(word, LANES), range(vectors.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        kinds, (first_row, first_panel) = signature.args, values[4:6]
+        arrays = [context.make_array(kinds[each])(context, builder, values[each]) for each in range(4)]
+
+        def at(array: int, *index: Any) -> Any:
+            return cgutils.get_item_pointer(context, builder, kinds[array], arrays[array], index)
+
+        number = first_row.type
+        rows = [builder.add(first_row, number(each)) for each in range(ROWS)]
+        panels = [builder.add(first_panel, number(each)) for each in width]
+        columns = [builder.mul(each, number(LANES)) for each in panels]
+        sums = {place: cgutils.alloca_once(builder, vector) for place in product(range(ROWS), width)}
+        for (_, v), total in sums.items():
+            builder.store(builder.load(at(2, columns[v]), typ=vector, align=1), total)
+        dot = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+        )
+        with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 1)) as loop:
+            signed = [builder.load(at(1, each, loop.index, number(0)), typ=vector, align=1) for each in panels]
+            for r in range(ROWS):
+                four = builder.load(at(0, rows[r], builder.mul(loop.index, number(4))), typ=word, align=1)
+                first = builder.insert_element(vector(None), four, word(0))
+                unsigned = builder.shuffle_vector(first, first, vector(None))
+                for v in width:
+                    builder.store(builder.call(dot, [builder.load(sums[r, v]), unsigned, signed[v]]), sums[r, v])
+            body = builder.block
+        _keep_rolled(body.terminator)
+        for (r, v), total in sums.items():
+            place = builder.bitcast(at(3, rows[r], columns[v]), vector.as_pointer())
+            builder.store(builder.load(total), place, align=1)
+
+    return types.void(left, right, start, out, types.intp, types.intp, vectors), generate
+
+
+@compiled
+def multiply(left: Bytes, right: Packed, start: Sums, out: Sums) -> None:
+    """`out` becomes `start` (column) plus the product."""
+    whole = len(right) - len(right) % _VECTORS
+    for panel in range(0, whole, _VECTORS):
+        for row in range(0, len(left), ROWS):
+            _tile(left, right, start, out, row, panel, _VECTORS)
+    for panel in range(whole, len(right)):
+        for row in range(0, len(left), ROWS):
+            _tile(left, right, start, out, row, panel, 1)
+
+
+@compiled
+def aligned(count: int) -> Sums:
+    """Room for so many words. A vector that lies across two lines of the cache takes twice as long."""
+    room = np.empty(count + 16, int32)
+    skip = -np.intp(room.ctypes.data) % 64 // 4
+    return room[skip : skip + count]
+
+
+@compiled
+def packed(matrix: SignedBytes) -> Packed:
+    """Columns are a multiple of `LANES`. Rows are made up to one with zeros."""
+    count, panels = len(matrix), matrix.shape[1] // LANES
+    depth, levels = -(-count // LANES) * LANES // 4, matrix.view(np.uint8)
+    words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
+    line, none = np.empty(matrix.shape[1], int32), np.zeros(matrix.shape[1], np.uint8)
+    for step in range(depth):
+        r = 4 * step
+        first, second = levels[r] if r < count else none, levels[r + 1] if r + 1 < count else none
+        third, fourth = levels[r + 2] if r + 2 < count else none, levels[r + 3] if r + 3 < count else none
+        for c in range(len(line)):
+            line[c] = first[c] | second[c] << 8 | third[c] << 16 | fourth[c] << 24
+        for panel in range(panels):
+            for lane in range(LANES):
+                words[panel, step, lane] = line[np.uintp(panel * LANES + lane)]
+    return words
+
+
+@compiled
+def packed_transpose(matrix: SignedBytes) -> Packed:
+    """Of `matrix.T`. Columns are a multiple of 4. Rows are made up to one of `LANES` with zeros."""
+    source, panels, depth = matrix.view(int32), -(-len(matrix) // LANES), matrix.shape[1] // 4
+    words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
+    words[-1] = 0
+    for r in range(len(source)):
+        panel, lane = np.uintp(r // LANES), np.uintp(r % LANES)
+        for step in range(depth):
+            words[panel, step, lane] = source[r, step]
+    return words
