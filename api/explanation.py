@@ -17,7 +17,7 @@ from normalworld.images import Framing, Pixels, decode, from_jpeg, to_jpeg
 from normalworld.jobs.pictures import examples_of, features_of
 from normalworld.messages import Region
 from normalworld.model.engine import Engine
-from normalworld.model.features import Features
+from normalworld.model.features import Encoded
 from normalworld.model.model import MODEL_FILES, Model
 from normalworld.model.scorer import Scored, Scorer
 from normalworld.settings import WHOLE, Box
@@ -93,13 +93,13 @@ class Explainer:
         model = Model.from_files(self._store.models.read(line, number, MODEL_FILES))
         examples = examples_of(self._store, self._engine, line, number)
         doubted = {outlier.picture for outlier in model.card.outliers}
-        trusted = [index for index, name in enumerate(examples.names) if name not in doubted]
+        names, _, trusted = examples.only(torch.tensor([name not in doubted for name in examples.names]))
         return _Version(
             number,
             Scorer(self._engine, model, graphs=False),
-            _keys(examples.features)[trusted],
-            [examples.names[index] for index in trusted],
-            [to_jpeg(examples.features.pixels[index].cpu().numpy()) for index in trusted],
+            _keys(trusted),
+            list(names),
+            [to_jpeg(each.pixels[0].cpu().numpy()) for each in trusted.one_by_one()],
         )
 
 
@@ -113,9 +113,9 @@ def explain(inspector: Inspector, line: str, picture: str) -> Explanation:
     return explainer.of_picture(line, inspector.lines.live(line).version, picture, data)
 
 
-def _keys(features: Features) -> Tensor:
+def _keys(features: Encoded) -> Tensor:
     """Only distances between keys are used, and those do not depend on the centre."""
-    return features.keys(torch.zeros((), device=features.tokens.device))
+    return features.keys(torch.zeros((), device=features[:1].tokens.device))
 
 
 def _assemble(version: _Version, scored: Scored, name: str, shown: Pixels, box: Box) -> Explanation:

@@ -38,14 +38,16 @@ class Bench:
         extractor = engine.extractor(engine.backbone(PRESETS[RECIPE.preset]), framing)
         # One picture has no spread to standardise by.
         validation = read(dataset.validation) if len(dataset.validation) > 1 else None
-        return cls(train, validation, read(dataset.test), dataset.labels, partial(engine.encode, extractor))
+        return cls(
+            train[:], validation, read(dataset.test), dataset.labels, partial(engine.encode, extractor)
+        )
 
     def basis_of(self, good: Features) -> Basis:
         """Cross-fitting needs pictures to hold out, so too few get jittered copies, as in `fit`."""
         if self.validation is not None:
             return Basis(good, torch.arange(len(good)), self.validation)
-        good, groups, _ = padded(good, near_copies(good), self.encode)
-        return Basis(good, groups, None)
+        enough, groups, _ = padded(good, near_copies(good), self.encode)
+        return Basis(enough[:], groups, None)
 
     @cached_property
     def basis(self) -> Basis:

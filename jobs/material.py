@@ -10,7 +10,7 @@ from normalworld.jobs.pictures import recent_set, stored_set
 from normalworld.jobs.promotion import leapt
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.model.calibration import NEAR_MISS
-from normalworld.model.features import Features, evenly, most_varied
+from normalworld.model.features import Encoded, evenly, most_varied
 from normalworld.model.fitting import Examples
 from normalworld.model.refitting import Material
 from normalworld.model.yardstick import Reading
@@ -65,7 +65,7 @@ def gather(standing: Standing, keys: list[str], *, relabelled: bool) -> tuple[Ma
         latest = Reading(scores[-LATEST:], local[-LATEST:])
         limit += max(float(np.median(latest.scores)) - approved.usual_score, 0)
         trusted = sampled.accepted.clone()
-        trusted[~sampled.accepted] = yardstick.explains(sampled.examples.features[~sampled.accepted])
+        trusted[~sampled.accepted] = yardstick.explains(sampled.examples.features.some(~sampled.accepted))
         trusted[-LATEST:] |= leapt(standing)
         take("sampled", sampled.examples, torch.from_numpy(scores <= limit) & trusted)
     flagged = [key for key in standing.keys("flagged")[-_FLAGGED:] if relabelled and key not in keys]
@@ -94,14 +94,14 @@ def gather(standing: Standing, keys: list[str], *, relabelled: bool) -> tuple[Ma
         eras=torch.from_numpy(eras),
         challenge=stored_set(store, engine, line, version, "challenge", approved.framing),
         # As they were, not through JPEG: other devices must be able to give these scores again.
-        probes=replace(probes, pixels=standing.live_model.probes.to(engine.device)),
+        probes=replace(probes[:], pixels=standing.live_model.probes.to(engine.device)),
     )
     return material, latest
 
 
-def _among(pictures: Features, defects: Features) -> Tensor:
+def _among(pictures: Encoded, defects: Encoded) -> Tensor:
     """By content, since the fit's pictures have no keys, and one picture may come under several ids."""
-    centre = pictures.tokens[0].float().mean(0)
+    centre = pictures.own_centre()
     distances = torch.cdist(defects.keys(centre), pictures.keys(centre))
     return (distances < _SAME * distances.median(1, keepdim=True).values).any(0).cpu()
 
@@ -110,5 +110,6 @@ def to_store(material: Material, learned: Tensor) -> Examples:
     """The good pictures that add most to the fit's own, so that each variant keeps some."""
     good = learned | material.anchors | material.confirmed
     fitted = material.eras[good] == _ERAS["fitted"]
-    chosen = most_varied(material.pictures.features.own_keys()[good], _STORED, fitted)
+    features = material.pictures.features.some(good)
+    chosen = most_varied(features.keys(features.own_centre()), _STORED, fitted)
     return material.pictures.only(good.nonzero()[:, 0][chosen if len(chosen) else torch.arange(1)])

@@ -48,7 +48,7 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
     if found < needed:
         return unchanged(f"too little data: {found} different parts, where {needed} are needed")
     model = model.remade(made_by="refit", parent_version=standing.activation.version, labels=labels)
-    apart = material.pictures.features[held_out]
+    apart = material.pictures.features.some(held_out)
     trial = Trial(standing, model, model.scores(apart), standing.live_model.scores(apart), latest)
     # A threshold that no check could let pass is left as calibrated, for a person to approve.
     if model.card.tightest_threshold <= trial.loosest() < model.card.threshold:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import contrast, evenly
+from normalworld.model.features import Encoded, contrast, evenly
 
 Kind = Literal["pasted", "erased", "moved"]
 # A defect's diameter, as a share of the side of a square with the picture's area.
@@ -43,14 +43,14 @@ class Defects(NamedTuple):
     grades: list[str]
 
 
-def artificial_defects(pixels: Tensor) -> Defects:
+def artificial_defects(good: Encoded) -> Defects:
     """Regions of each grade pasted from elsewhere, erased, or moved aside, where the pictures have detail."""
     plan = list(itertools.product(range(_REPEATS), get_args(Kind), GRADES))
-    sources = evenly(len(pixels), len(plan)).repeat(len(plan))[: len(plan)]
+    sources = evenly(len(good), len(plan)).repeat(len(plan))[: len(plan)]
     generator = torch.Generator().manual_seed(0)
     spoilt = [
         _spoil(picture, kind, GRADES[grade], generator)
-        for picture, (_, kind, grade) in zip(pixels[sources].cpu(), plan, strict=True)
+        for picture, (_, kind, grade) in zip(good[sources].pixels.cpu(), plan, strict=True)
     ]
     return Defects(torch.stack(spoilt), sources, [grade for *_, grade in plan])
 

@@ -13,6 +13,7 @@ from normalworld.images import Framing, from_jpeg, to_jpeg
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.fitting import Examples
+from normalworld.model.lanes import side_by_side
 
 # The good pictures of the fit; defects made from them, each named as its source; the probes; and, in a
 # refitted version, some of the pictures that it learned from the line.
@@ -24,18 +25,21 @@ def file_names(name: Set) -> tuple[str, str]:
 
 
 def pack(name: Set, examples: Examples) -> dict[str, bytes]:
-    features = examples.features
-    tensors = {"tokens": features.tokens, "class_token": features.class_token}
-    pictures = io.BytesIO()
+    each = examples.features.one_by_one()
+    tokens = torch.empty(len(each), *each[0].tokens.shape[1:], dtype=torch.float16)
+
+    def keep(number: int) -> bytes:
+        tokens[number] = each[number].tokens[0]
+        return to_jpeg(each[number].pixels[0].cpu().numpy())
+
+    pictures, jpegs = io.BytesIO(), side_by_side(keep, range(len(each)), each[0].tokens.device)
     with zipfile.ZipFile(pictures, "w") as archive:
-        for number, (picture, pixels) in enumerate(zip(examples.names, features.pixels.cpu(), strict=True)):
+        for number, (picture, jpeg) in enumerate(zip(examples.names, jpegs, strict=True)):
             entry = zipfile.ZipInfo(f"{number:04}.jpg")
             entry.comment = picture.encode()
-            archive.writestr(entry, to_jpeg(pixels.numpy()))
-    tokens = safetensors.torch.save(
-        {key: tensor.half().cpu().contiguous() for key, tensor in tensors.items()}
-    )
-    return dict(zip(file_names(name), (tokens, pictures.getvalue()), strict=True))
+            archive.writestr(entry, jpeg)
+    tensors = {"tokens": tokens, "class_token": torch.cat([one.class_token for one in each]).half().cpu()}
+    return dict(zip(file_names(name), (safetensors.torch.save(tensors), pictures.getvalue()), strict=True))
 
 
 def unpack(name: Set, files: Mapping[str, bytes], framing: Framing, engine: Engine) -> Examples:
@@ -44,4 +48,8 @@ def unpack(name: Set, files: Mapping[str, bytes], framing: Framing, engine: Engi
     with zipfile.ZipFile(io.BytesIO(pictures)) as archive:
         names = [entry.comment.decode() for entry in archive.infolist()]
         pixels = np.stack([from_jpeg(archive.read(entry)) for entry in archive.infolist()])
-    return Examples(names, framing, Features(torch.from_numpy(pixels).to(engine.device), **tensors, in_bytes=engine.in_bytes))
+    return Examples(
+        names,
+        framing,
+        Features(torch.from_numpy(pixels).to(engine.device), **tensors, in_bytes=engine.in_bytes),
+    )

@@ -8,7 +8,6 @@ from normalworld.model.byte_products import SignedBytes, aligned
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 
-
 # Any centre gives the same result but for rounding, so the means are of a few tokens.
 _STRIDE = 11
 

@@ -9,12 +9,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import float32, int32
 from numpy.typing import NDArray
 
 from normalworld.model.byte_products import MIDDLE, Bytes
-from normalworld.model.compiling import compiled
+from normalworld.model.compiling import compiled, emitted
 
 Floats = NDArray[np.float32]
 # float32, or the bits of bfloat16, which NumPy lacks. At half the size, more of it stays in the cache.
@@ -29,7 +28,7 @@ _NORMAL_REACH, _NORMAL = 3.5, (0.3939391, -0.05935486, 0.006554077, -0.000394999
 TINY = 1e-20
 
 
-@intrinsic
+@emitted
 def _maximum(_: Any, one: Any, other: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
@@ -42,7 +41,7 @@ def _maximum(_: Any, one: Any, other: Any) -> Any:
 @compiled
 def greater(one: float32, other: float32) -> float32:
     """Unlike `max`, it leaves a loop free to be vectorised."""
-    return _maximum(one, other)
+    return float32(_maximum(one, other))
 
 
 @compiled

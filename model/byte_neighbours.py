@@ -17,7 +17,9 @@ _SPAN = 2048
 
 class ByteNeighbours(Neighbours):
     def _mean(self) -> Tensor:
-        return torch.from_numpy(_means(self.levels.flatten(2).numpy(), self.weights.numpy())).to(self.step.dtype)
+        return torch.from_numpy(_means(self.levels.flatten(2).numpy(), self.weights.numpy())).to(
+            self.step.dtype
+        )
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         means, scales = torch.empty(query.shape), np.ones(bias.shape[1], float32)

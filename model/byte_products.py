@@ -13,11 +13,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import int32
 from numpy.typing import NDArray
 
-from normalworld.model.compiling import compiled, cpu_features
+from normalworld.model.compiling import compiled, cpu_features, emitted
 
 Sums = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
@@ -34,13 +33,15 @@ MIDDLE = 128
 
 def _keep_rolled(branch_back: Any) -> None:
     """Unrolled, a tile's loop runs out of registers and takes twice as long."""
-    hint = branch_back.module.add_metadata([ir.MetaDataString(branch_back.module, "llvm.loop.unroll.disable")])
+    hint = branch_back.module.add_metadata(
+        [ir.MetaDataString(branch_back.module, "llvm.loop.unroll.disable")]
+    )
     loop = ir.MDValue(branch_back.module, [hint], str(len(branch_back.module.metadata)))
     loop.operands = (loop, hint)  # LLVM knows a loop's node by its pointing to itself.
     branch_back.set_metadata("llvm.loop", loop)
 
 
-@intrinsic(prefer_literal=True)
+@emitted
 def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: Any, vectors: Any) -> Any:
     """`multiply`, for `ROWS` rows from `row` on, and a constant number of vectors from `panel` on."""
     word = ir.IntType(32)
@@ -64,13 +65,17 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
             builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         )
         with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 1)) as loop:
-            signed = [builder.load(at(1, each, loop.index, number(0)), typ=vector, align=1) for each in panels]
+            signed = [
+                builder.load(at(1, each, loop.index, number(0)), typ=vector, align=1) for each in panels
+            ]
             for r in range(ROWS):
                 four = builder.load(at(0, rows[r], builder.mul(loop.index, number(4))), typ=word, align=1)
                 first = builder.insert_element(vector(None), four, word(0))
                 unsigned = builder.shuffle_vector(first, first, vector(None))
                 for v in width:
-                    builder.store(builder.call(dot, [builder.load(sums[r, v]), unsigned, signed[v]]), sums[r, v])
+                    builder.store(
+                        builder.call(dot, [builder.load(sums[r, v]), unsigned, signed[v]]), sums[r, v]
+                    )
             body = builder.block
         _keep_rolled(body.terminator)
         for (r, v), total in sums.items():

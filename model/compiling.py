@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 Loop = TypeVar("Loop", bound=Callable[..., object])
 
@@ -22,7 +23,7 @@ def _sources() -> str:
 class _Cache(FunctionCache):
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         """Numba watches only a loop's own file, and not those of the loops that it calls."""
-        return *super()._index_key(sig, codegen), _sources()  # type: ignore[no-untyped-call]
+        return *super()._index_key(sig, codegen), _sources()
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -43,6 +44,11 @@ def compiled(loop: Loop) -> Loop:
     with suppress(RuntimeError):  # There is no folder to write to.
         dispatcher._cache = _Cache(loop)
     return cast(Loop, dispatcher)
+
+
+def emitted(typed: Callable[..., object]) -> Any:
+    """A step for loops that writes its own LLVM code. `typed` gives its signature and what writes it."""
+    return intrinsic(prefer_literal=True)(typed)
 
 
 def cpu_features() -> set[str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normalworld.model.alterations import jittered
-from normalworld.model.features import Features
+from normalworld.model.features import Encoded, Features, Selection
 from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.term import FOLDS, Evidence, Judge, Term
 
@@ -16,13 +16,13 @@ LEAST_PICTURES = 20
 
 
 def padded(
-    good: Features, groups: Tensor, encode: Callable[[Tensor], Features]
-) -> tuple[Features, Tensor, Tensor]:
+    good: Encoded, groups: Tensor, encode: Callable[[Tensor], Features]
+) -> tuple[Encoded, Tensor, Tensor]:
     """Enough pictures to cross-fit, their groups, and the picture of `good` that each comes from."""
     count, alike = len(good), len(groups.unique()) == 1
     origins = torch.arange(count + LEAST_PICTURES if alike else max(count, LEAST_PICTURES)) % count
     if len(origins) > count:
-        good = Features.join([good, encode(jittered(good.pixels[origins[count:]]))])
+        good = Selection.of(good, encode(jittered(good[origins[count:]].pixels)))
     groups = groups[origins]
     if alike:
         # Nothing else can be held out, so the copies stand in for other parts.
@@ -30,12 +30,12 @@ def padded(
     return good, groups, origins
 
 
-def evidence_of(terms: Iterable[Term], features: Features) -> dict[str, Evidence]:
+def evidence_of(terms: Iterable[Term], features: Encoded) -> dict[str, Evidence]:
     panel = [term.judge for term in terms], torch.arange(len(features))
     return _in_pieces([panel], features, torch.zeros(len(features)))
 
 
-def energies_of(terms: Iterable[Term], features: Features) -> dict[str, Tensor]:
+def energies_of(terms: Iterable[Term], features: Encoded) -> dict[str, Tensor]:
     return energies(evidence_of(terms, features))
 
 
@@ -55,21 +55,19 @@ class Crossed:
 
     @classmethod
     def fit(
-        cls, kinds: Iterable[type[Term]], good: Features, groups: Tensor, eras: Tensor | None = None
+        cls, kinds: Iterable[type[Term]], good: Encoded, groups: Tensor, eras: Tensor | None = None
     ) -> Self:
         eras = torch.zeros_like(groups) if eras is None else eras
         return cls(kind.cross_fit(good, groups, eras) for kind in kinds)
 
-    def __call__(self, scored: Features, groups: Tensor, chosen: Tensor | None = None) -> dict[str, Evidence]:
-        """Of all the pictures, or of those that a mask has chosen."""
-        numbers = torch.arange(len(scored))[slice(None) if chosen is None else chosen]
-        folds = groups[numbers] % FOLDS
+    def __call__(self, scored: Encoded, groups: Tensor) -> dict[str, Evidence]:
+        numbers, folds = torch.arange(len(scored)), groups % FOLDS
         panels = [([each[fold] for each in self._judges], numbers[folds == fold]) for fold in range(FOLDS)]
         return _in_pieces(panels, scored, groups)
 
 
 def _in_pieces(
-    panels: Sequence[tuple[Sequence[Judge], Tensor]], features: Features, groups: Tensor
+    panels: Sequence[tuple[Sequence[Judge], Tensor]], features: Encoded, groups: Tensor
 ) -> dict[str, Evidence]:
     """Each panel of judges takes the pictures of its numbers. The evidence is in the order of the numbers."""
 
@@ -79,8 +77,8 @@ def _in_pieces(
             pictures = features[numbers], groups[numbers]
             return {name: found for judge in judges for name, found in judge(*pictures).items()}
 
-    device = features.tokens.device
-    size = piece_size(device, features.tokens.shape[1])
+    like = features[:1].tokens
+    device, size = like.device, piece_size(like.device, like.shape[1])
     pieces = [(judges, some) for judges, numbers in panels if len(numbers) for some in numbers.split(size)]
     parts, order = side_by_side(work, pieces, device), torch.cat([some for _, some in pieces]).argsort()
     return {

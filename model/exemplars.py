@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Features, contrast, evenly, most_varied
+from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied
 from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.neighbours import Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
@@ -41,9 +41,10 @@ _MEMORY_SHARE = 0.005
 _ROUGH_NEIGHBOURS, _SUSPECT_SHARE, _LEAST_SUSPECTS = 1, 0.1, 32
 
 
-def _detail(good: Features) -> Tensor:
+def _detail(good: Encoded) -> Tensor:
     """How busy each patch is in good pictures, up to 1. Dust and noise make plain background misleading."""
-    busy = functional.avg_pool2d(contrast(good.spread(32).pixels).mean(0, keepdim=True), PATCH)
+    each = good.some(evenly(len(good), 32)).one_by_one()
+    busy = torch.stack([functional.avg_pool2d(contrast(one.pixels), PATCH) for one in each]).mean(0)
     busy = functional.avg_pool2d(busy, 3, stride=1, padding=1, count_include_pad=False).flatten()
     return (busy / (busy.quantile(0.95) + 1e-6)).clamp(_LEAST_DETAIL, 1)
 
@@ -61,9 +62,6 @@ def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, groups: Tensor
     bank's. The whitening keeps the mean square, so that energies mean the same in each fold and in the model.
     """
 
-    def moments_of(weights: Tensor, pictures: Tensor | slice) -> Tensor:
-        return second_moments(leftovers[pictures] * weights[pictures].sqrt()[..., None].to(leftovers.dtype))
-
     def fit(moments: Tensor, share: float) -> Tensor:
         moments = back.T @ moments @ back
         matrix = root_whitening(moments, _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / (share * count) ** 2)
@@ -71,41 +69,36 @@ def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, groups: Tensor
         return back @ matrix * kept.sqrt()
 
     busy = (detail.square() / detail.square().mean()).expand(len(leftovers), -1)
-    first = fit(moments_of(busy, slice(None)), 1).to(leftovers.dtype)
-    alarming = (
-        torch.linalg.vector_norm(leftovers @ first, dim=2).float().square() * detail**_DETAIL_POWER
-    ) ** 2
+    first = fit(second_moments(leftovers, busy), 1).to(leftovers.dtype)
+    lengths = torch.stack([torch.linalg.vector_norm(picture @ first, dim=1) for picture in leftovers])
+    alarming = (lengths.float().square() * detail**_DETAIL_POWER) ** 2
     # Each picture counts alike, so that a stray defect among them teaches little.
     weights = busy + alarming / (alarming.mean(1, keepdim=True) + 1e-12)
-    folds = (groups % FOLDS).tolist()
-    by_fold = {fold: moments_of(weights, groups % FOLDS == fold) for fold in set(folds)}
-    return [
-        fit(
-            torch.stack([by_fold[fold] for fold, taken in zip(folds, seen, strict=True) if taken]).mean(0),
-            len(groups[seen].unique()) / len(groups.unique()),
-        )
-        for seen in (torch.ones_like(groups, dtype=torch.bool), *outside_folds(groups))
-    ]
+    folds = groups % FOLDS
+    members = [folds == fold for fold in folds.unique()]
+    by_fold = torch.stack([second_moments(leftovers[inside], weights[inside]) for inside in members])
+
+    def fit_to(seen: Tensor) -> Tensor:
+        shares = torch.stack([seen[inside].sum() / seen.sum() for inside in members]).to(by_fold)
+        return fit(torch.tensordot(shares, by_fold, 1), len(groups[seen].unique()) / len(groups.unique()))
+
+    return [*map(fit_to, (torch.ones_like(groups, dtype=torch.bool), *outside_folds(groups)))]
 
 
 def _project(tokens: Tensor, centre: Tensor, matching: Tensor) -> Tensor:
     return (tokens - centre.to(tokens.dtype)) @ matching.to(tokens.dtype)
 
 
-def _deposits(
-    tokens: Tensor, kept: Tensor, centre: Tensor, matching: Tensor, step: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The pictures with these numbers as the bank holds them, and the squared norms of their patches."""
-    bank = tokens.new_empty((len(kept), *tokens.shape[1:]), dtype=torch.int8)
+def _deposits(good: Encoded, centre: Tensor, matching: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The pictures as the bank holds them, and the squared norms of their patches."""
+    bank = step.new_empty((len(good), *good[:1].tokens.shape[1:]), dtype=torch.int8)
 
-    def deposit(piece: tuple[Tensor, Tensor]) -> Tensor:
-        numbers, place = piece
-        levels = _project(tokens.index_select(0, numbers), centre, matching).float() / step
-        place.copy_(levels.round_().clamp_(-127, 127))
+    def deposit(numbers: Tensor) -> Tensor:
+        levels = _project(good[numbers].tokens, centre, matching).float().div_(step)
+        bank[numbers[0] : numbers[-1] + 1] = levels.round_().clamp_(-127, 127)
         return levels.square_() @ step.square()
 
-    pieces = list(zip(kept.to(tokens.device).split(4), bank.split(4), strict=True))
-    return bank, torch.cat(side_by_side(deposit, pieces, tokens.device))
+    return bank, torch.cat(side_by_side(deposit, torch.arange(len(good)).split(4), bank.device))
 
 
 def _smoothed(heat: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -136,17 +129,17 @@ class Exemplars(Term):
     importance: Tensor  # patch
 
     @classmethod
-    def fit(cls, good: Features, groups: Tensor) -> Self:
+    def fit(cls, good: Encoded, groups: Tensor) -> Self:
         return cls.cross_fit(good, groups, groups)[0]
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
+    def cross_fit(cls, good: Encoded, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
         """The folds share one bank, in which a judge passes over a picture's own group."""
-        device, dtype = good.tokens.device, good.tokens.dtype
-        _, patches, channels = good.tokens.shape
+        like = good[:1]
+        (_, patches, channels), device, dtype = like.tokens.shape, like.tokens.device, like.tokens.dtype
         probed = evenly(len(good), min(-(-_COVARIANCE_TOKENS // patches), _COVARIANCE_PICTURES))
-        probes = good.tokens[probed]
-        centre = probes.mean((0, 1), dtype=torch.float32)
+        probes = good[probed].tokens
+        centre = torch.stack([each.mean(0, dtype=torch.float32) for each in probes]).mean(0)
         keys = good.keys(centre)
         kept = most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
 
@@ -154,12 +147,20 @@ class Exemplars(Term):
         distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
         index, weights = nearest(_apart(distances, kinship))
-        mixing = distances.new_zeros(len(probes), len(good)).scatter(1, kept.to(device)[index], weights)
-        expected = (mixing.to(dtype) @ good.tokens.flatten(1)).view_as(probes)
-        matching = whitening(second_moments(expected.sub_(probes)), _MATCH_SHRINKAGE)
+        banked = good.some(kept)
 
-        step = _project(probes, centre, matching).abs().amax((0, 1)).float().clamp(min=1e-3) * (1.25 / 127)
-        bank, norms = _deposits(good.tokens, kept, centre, matching, step)
+        def unexpected(probe: int) -> Tensor:
+            near = banked[index[probe]].tokens
+            return second_moments(probes[probe] - torch.tensordot(weights[probe, None].to(dtype), near, 1))
+
+        moments = torch.stack(side_by_side(unexpected, range(len(probes)), device)).mean(0)
+        matching = whitening(moments, _MATCH_SHRINKAGE)
+
+        peaks = torch.stack(
+            [_project(part, centre, matching).abs_().amax((0, 1)) for part in probes.split(4)]
+        )
+        step = peaks.amax(0).float().clamp(min=1e-3) * (1.25 / 127)
+        bank, norms = _deposits(banked, centre, matching, step)
         detail = _detail(good)
         unwhitened = cls(
             centre=centre,
@@ -175,7 +176,7 @@ class Exemplars(Term):
 
         def leave(piece: Tensor) -> None:
             query = _project(probes[piece], centre, matching)
-            near = unwhitened._neighbours(index[piece], weights[piece], good)
+            near = unwhitened._neighbours(index[piece], weights[piece], like)
             leftovers[0, piece], leftovers[1, piece] = near.left_in_place(query), near.left_anywhere(query)
 
         side_by_side(leave, torch.arange(len(probes)).split(piece_size(device, patches)), device)
@@ -185,12 +186,13 @@ class Exemplars(Term):
         )
         whitenings = zip(*side_by_side(fit, list(leftovers), device), strict=True)
         # Energies are in per cent of the variance of the tokens.
-        unit = 10 / (second_moments(probes - centre.to(dtype)).trace() / channels + 1e-6).sqrt()
+        variance = torch.stack([(each - centre).square_().mean() for each in probes]).mean()
+        unit = 10 / (variance + 1e-6).sqrt()
         whole, *folds = (replace(unwhitened, whitenings=torch.stack(pair) * unit) for pair in whitenings)
         return whole, [partial(fold._without_kin, groups[kept]) for fold in folds]
 
-    def taught(self, good: Features) -> Self:
-        bank, norms = _deposits(good.tokens, torch.arange(len(good)), self.centre, self.matching, self.step)
+    def taught(self, good: Encoded) -> Self:
+        bank, norms = _deposits(good, self.centre, self.matching, self.step)
         return replace(
             self,
             keys=torch.cat([self.keys, good.keys(self.centre)]),

@@ -1,5 +1,6 @@
 """What the energies are computed from."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,8 +16,41 @@ _KEY_GRID = (6, 6)
 _FEW = 8
 
 
+class Encoded(ABC):
+    """Any number of pictures with their tokens, which need not lie side by side in memory."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, pictures: Tensor | slice) -> "Features":
+        """One or more, by number or by mask, side by side. That may take a copy."""
+
+    @abstractmethod
+    def one_by_one(self) -> Sequence["Features"]: ...
+
+    def some(self, pictures: Tensor) -> "Selection":
+        """By number or by mask, without a copy."""
+        return Selection(_pick(self.one_by_one(), pictures))
+
+    def batches(self, size: int = _FEW) -> Iterator["Features"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def spread(self, most: int) -> "Features":
+        return self[evenly(len(self), most)]
+
+    def keys(self, centre: Tensor) -> Tensor:
+        """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
+        batches = self.batches(_FEW if centre.is_cpu else 64)
+        return torch.cat([(batch.coarse(_KEY_GRID) - centre).flatten(1) for batch in batches])
+
+    def own_centre(self) -> Tensor:
+        """A centre for keys by which these pictures are compared with each other."""
+        return self[:1].tokens[0].float().mean(0)
+
+
 @dataclass(frozen=True)
-class Features:
+class Features(Encoded):
     pixels: Tensor  # batch, height, width, RGB; bytes
     tokens: Tensor  # batch, patch (row by row), channel
     class_token: Tensor  # batch, channel
@@ -30,46 +64,57 @@ class Features:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, pictures: Tensor | slice) -> Self:
+    def __getitem__(self, pictures: Tensor | slice) -> "Features":
         parts = self.pixels, self.tokens, self.class_token
         if isinstance(pictures, slice):
-            return type(self)(*(part[pictures] for part in parts), self.in_bytes)
-        # This copies whole pictures, where indexing goes byte by byte.
-        numbers = torch.arange(len(self))[pictures.cpu()].to(self.tokens.device)
-        return type(self)(*(part.index_select(0, numbers) for part in parts), self.in_bytes)
+            pixels, tokens, class_token = (part[pictures] for part in parts)
+        else:
+            # This copies whole pictures, where indexing goes byte by byte.
+            numbers = torch.arange(len(self))[pictures.cpu()].to(self.tokens.device)
+            pixels, tokens, class_token = (part.index_select(0, numbers) for part in parts)
+        return Features(pixels, tokens, class_token, self.in_bytes)
 
-    def batches(self, size: int = _FEW) -> Iterator[Self]:
-        return (self[start : start + size] for start in range(0, len(self), size))
-
-    def spread(self, most: int) -> Self:
-        return self[evenly(len(self), most)]
-
-    def keys(self, centre: Tensor) -> Tensor:
-        """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
-        batches = self.batches(_FEW if self.tokens.is_cpu else 64)
-        return torch.cat([(batch.coarse(_KEY_GRID) - centre).flatten(1) for batch in batches])
+    def one_by_one(self) -> list["Features"]:
+        return list(self.batches(1))
 
     def coarse(self, grid: tuple[int, int]) -> Tensor:
         """The tokens averaged down to a grid of cells, in float32: (batch, cell, channel)."""
         field = self.tokens.float().unflatten(1, self.grid).permute(0, 3, 1, 2)
         return functional.adaptive_avg_pool2d(field, grid).flatten(2).mT
 
-    def own_keys(self) -> Tensor:
-        """Keys by which these pictures can be compared with each other."""
-        return self.keys(self.tokens[0].float().mean(0))
-
     def packed(self, picture: int) -> Tensor:
         """A picture's class token and then its patches, in float16 on the host."""
         return torch.cat([self.class_token[picture, None], self.tokens[picture]]).half().cpu()
 
+
+@dataclass(frozen=True)
+class Selection(Encoded):
+    """Pictures that stay where they are. Hundreds take as many megabytes, and fresh memory is slow."""
+
+    pictures: Sequence[Features]
+
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(
-            torch.cat([part.pixels for part in parts]),
-            torch.cat([part.tokens for part in parts]),
-            torch.cat([part.class_token for part in parts]),
-            parts[0].in_bytes,
+    def of(cls, *parts: Encoded) -> Self:
+        return cls([picture for part in parts for picture in part.one_by_one()])
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def __getitem__(self, pictures: Tensor | slice) -> Features:
+        taken = self.pictures[pictures] if isinstance(pictures, slice) else _pick(self.pictures, pictures)
+        return Features(
+            torch.cat([each.pixels for each in taken]),
+            torch.cat([each.tokens for each in taken]),
+            torch.cat([each.class_token for each in taken]),
+            taken[0].in_bytes,
         )
+
+    def one_by_one(self) -> Sequence[Features]:
+        return self.pictures
+
+
+def _pick(pictures: Sequence[Features], which: Tensor) -> list[Features]:
+    return [pictures[number] for number in torch.arange(len(pictures))[which.cpu()].tolist()]
 
 
 def evenly(count: int, most: int) -> Tensor:

@@ -12,7 +12,7 @@ from normalworld.model import calibration
 from normalworld.model.alterations import GRADES, artificial_defects, faded, jittered
 from normalworld.model.crossfit import Crossed, energies, energies_of, padded, select
 from normalworld.model.engine import Engine
-from normalworld.model.features import Features, evenly, most_varied
+from normalworld.model.features import Encoded, Features, Selection, evenly, most_varied
 from normalworld.model.fusion import Fusion
 from normalworld.model.measures import measure, usual
 from normalworld.model.model import Card, Model, Outlier
@@ -40,17 +40,19 @@ class Examples(NamedTuple):
 
     names: Sequence[str]
     framing: Framing
-    features: Features
+    features: Encoded
 
     def only(self, pictures: Tensor) -> Self:
         """By number or by mask."""
         numbers = torch.arange(len(self.names))[pictures]
-        return self._replace(names=[self.names[each] for each in numbers], features=self.features[numbers])
+        return self._replace(
+            names=[self.names[each] for each in numbers], features=self.features.some(numbers)
+        )
 
     def plus(self, *others: Self) -> Self:
         parts = (self, *others)
         names = [name for part in parts for name in part.names]
-        return self._replace(names=names, features=Features.join([part.features for part in parts]))
+        return self._replace(names=names, features=Selection.of(*(part.features for part in parts)))
 
 
 class Fitted(NamedTuple):
@@ -86,7 +88,7 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
     left_out &= left_out.sum() <= _most_outliers(count)
     kept = ~left_out[origins]
     if left_out.any():
-        crossed = Crossed.fit(kinds, good[kept], groups[kept])
+        crossed = Crossed.fit(kinds, good.some(kept), groups[kept])
     advance(1)
 
     fusion = preset.fusion.fit(select(energies(evidence), kept), distinct)
@@ -103,7 +105,7 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
         anchors, encode, lambda spoilt, at: fusion(energies(crossed(spoilt, groups[chosen[at]]))), threshold
     )
     probes = anchors.only(evenly(len(chosen), _PROBES))
-    probes = probes._replace(features=encode(jittered(probes.features.pixels)))
+    probed = encode(jittered(probes.features[:].pixels))
     card = Card(
         preset=recipe.preset,
         backbone=backbone,
@@ -121,14 +123,16 @@ def fit(engine: Engine, recipe: Recipe, examples: Examples, progress: Progress =
         ),
         artificial_defects=caught,
         fitted_on=engine.name,
-        probe_scores=tuple(fusion(energies_of(crossed.terms, probes.features)).tolist()),
+        probe_scores=tuple(fusion(energies_of(crossed.terms, probed)).tolist()),
         challenge_scores=tuple(challenge_scores.tolist()),
         usual=usual(measures, calibrating),
         tightest_threshold=calibration.tightest(by_group, rate),
     )
     advance(1)
-    model = Model(card, crossed.terms, probes.features.pixels)
-    return Fitted(model, select(energies(evidence), slice(count)), anchors, challenge, probes)
+    model = Model(card, crossed.terms, probed.pixels)
+    return Fitted(
+        model, select(energies(evidence), slice(count)), anchors, challenge, probes._replace(features=probed)
+    )
 
 
 def one_each(scores: Tensor, groups: Tensor) -> calibration.Scores:
@@ -137,11 +141,11 @@ def one_each(scores: Tensor, groups: Tensor) -> calibration.Scores:
     return torch.tensor(list(by_group.values())).double().numpy()
 
 
-def _choose_anchors(good: Features, allowed: Tensor) -> Tensor:
+def _choose_anchors(good: Encoded, allowed: Tensor) -> Tensor:
     numbers = allowed.nonzero()[:, 0]
     if len(numbers) <= _EVEN_ANCHORS + _VARIED_ANCHORS:
         return numbers
-    varied = most_varied(good.own_keys()[numbers], _VARIED_ANCHORS)
+    varied = most_varied(good.keys(good.own_centre())[numbers], _VARIED_ANCHORS)
     return numbers[torch.cat([evenly(len(numbers), _EVEN_ANCHORS), varied]).unique()]
 
 
@@ -152,16 +156,16 @@ def _challenge(
     threshold: float,
 ) -> tuple[Examples, Tensor, dict[str, tuple[int, int]]]:
     """Artificial defects, their scores, and how many of each grade are caught and were made."""
-    pixels, sources, grades = artificial_defects(good.features.pixels)
+    pixels, sources, grades = artificial_defects(good.features)
     full = encode(pixels)
     scores = score(full, sources)
     caught = [grade for grade, each in zip(grades, scores, strict=True) if each > threshold]
     excess, plainest = (scores - threshold - _FADED_MARGIN).topk(_FADED)
     strengths = (-_FADING * excess).exp().clamp(0.1, 0.9)
-    faint = encode(faded(pixels[plainest], good.features.pixels[sources[plainest]], strengths))
+    faint = encode(faded(pixels[plainest], good.features[sources[plainest]].pixels, strengths))
     names = [good.names[source] for source in (*sources, *sources[plainest])]
     return (
-        Examples(names, good.framing, Features.join([full, faint])),
+        Examples(names, good.framing, Selection.of(full, faint)),
         torch.cat([scores, score(faint, sources[plainest])]),
         {grade: (caught.count(grade), grades.count(grade)) for grade in GRADES},
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Features, evenly
+from normalworld.model.features import Encoded, Features, evenly
 from normalworld.model.foreground import Segments, fit_scene, segment
 from normalworld.model.lanes import side_by_side
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
@@ -41,8 +41,7 @@ _LEAST_SPREAD = 0.02
 _MAD_TO_DEVIATION = 1.4826
 
 
-def _fit_segments(good: Features) -> tuple[Tensor, Tensor, Segments]:
-    pixels = good.pixels[evenly(len(good), _SCENE_PICTURES)]
+def _fit_segments(pixels: Tensor) -> tuple[Tensor, Tensor, Segments]:
     scene, level = fit_scene(pixels)
     return scene, level, segment(pixels, scene, level)
 
@@ -103,6 +102,12 @@ def _totals(segments: Segments, palette: Tensor) -> Tensor:
     return torch.cat([sums[0], -torch.stack(sums, dim=1).diff(dim=1).flatten(1)], dim=1)
 
 
+def _largest(segments: Segments, count: int) -> tuple[Tensor, Tensor]:
+    """The areas and the roots of the largest parts."""
+    weight = segments.cover.flatten(1)
+    return torch.zeros_like(weight).scatter_add(1, segments.roots, weight).topk(count)
+
+
 def _measure_parts(segments: Segments, looks: Tensor, slots: int, least: Tensor) -> Tensor:
     """Measures (batch, part, measure) of the largest parts, area first. All are 0 where there is no part.
 
@@ -110,7 +115,7 @@ def _measure_parts(segments: Segments, looks: Tensor, slots: int, least: Tensor)
     """
     relit, cover, places = segments
     (_, height, width), weight = cover.shape, cover.flatten(1)
-    area, roots = torch.zeros_like(weight).scatter_add(1, places, weight).topk(slots)
+    area, roots = _largest(segments, slots)
 
     def means(fields: Tensor) -> Tensor:
         sums = torch.zeros_like(fields).scatter_add(
@@ -120,7 +125,7 @@ def _measure_parts(segments: Segments, looks: Tensor, slots: int, least: Tensor)
 
     # Moments are about each part's root, which keeps their sums small enough for float32.
     here = torch.arange(height * width, device=cover.device)
-    y, x = (here // width - places // width).float(), (here % width - places % width).float()
+    y, x = (axis - axis[places] for axis in ((here // width).float(), (here % width).float()))
     looks = functional.interpolate(looks, (height, width), mode="bilinear")
     fields = torch.cat(
         [torch.stack([y, x, y * y, x * x, x * y], dim=1), relit.flatten(2), looks.flatten(2)], dim=1
@@ -142,9 +147,8 @@ def _measure_parts(segments: Segments, looks: Tensor, slots: int, least: Tensor)
 
 
 def _part_areas(segments: Segments) -> Tensor:
-    return _measure_parts(segments, segments.relit[:, :1], MAX_PARTS, segments.cover.new_tensor(_LEAST_PART))[
-        ..., 0
-    ]
+    areas = _largest(segments, MAX_PARTS)[0]
+    return areas * (areas >= _LEAST_PART)
 
 
 @dataclass(frozen=True)
@@ -162,8 +166,8 @@ class LooseParts(Term):
     usual_spread: Tensor  # rank, measure
 
     @classmethod
-    def applies(cls, good: Features, groups: Tensor) -> bool:
-        segments = _fit_segments(good)[2]
+    def applies(cls, good: Encoded, groups: Tensor) -> bool:
+        segments = _fit_segments(good.spread(_SCENE_PICTURES).pixels)[2]
         areas = _part_areas(segments).sum(1)
         area = areas.median()
         return (
@@ -174,18 +178,18 @@ class LooseParts(Term):
         )
 
     @classmethod
-    def fit(cls, good: Features, groups: Tensor) -> Self:
+    def fit(cls, good: Encoded, groups: Tensor) -> Self:
         measuring = cls._fit_measuring(good)
         return measuring._with_usual(*measuring._measure_all(good), torch.zeros_like(groups))
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
+    def cross_fit(cls, good: Encoded, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
         if len(groups.unique()) < _SCENE_PICTURES and not eras.any():
             return super().cross_fit(good, groups, eras)
         # No one picture moves the median of so many, so the folds share the scene and the measures.
         measuring = cls._fit_measuring(good)
         some = torch.cat([era[evenly(len(era), _FITTED_PICTURES)] for era in _members(eras)])
-        totals, ranked, eras = *measuring._measure_all(good, some), eras[some]
+        totals, ranked, eras = *measuring._measure_all(good.some(some)), eras[some]
         folds = [
             measuring._with_usual(totals[seen], ranked[seen], eras[seen])
             for seen in outside_folds(groups[some])
@@ -193,10 +197,11 @@ class LooseParts(Term):
         return measuring._with_usual(totals, ranked, eras), [fold.judge for fold in folds]
 
     @classmethod
-    def _fit_measuring(cls, good: Features) -> Self:
-        scene, level, segments = _fit_segments(good)
+    def _fit_measuring(cls, good: Encoded) -> Self:
+        some = good.spread(_SCENE_PICTURES)
+        scene, level, segments = _fit_segments(some.pixels)
         on_parts = _by_patch(segments.cover)
-        tokens = good.tokens[evenly(len(good), _SCENE_PICTURES)][on_parts >= on_parts.max() / 4].float()
+        tokens = some.tokens[on_parts >= on_parts.max() / 4].float()
         variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
         areas = _part_areas(segments).quantile(0.25, dim=0)
         parts = max(int((areas > 0).sum()), 1)
@@ -214,9 +219,9 @@ class LooseParts(Term):
             usual_spread=unfitted,
         )
 
-    def _measure_all(self, good: Features, some: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        pieces = (torch.arange(len(good)) if some is None else some).split(4)
-        measured = side_by_side(lambda piece: self._measure(good[piece])[1:], pieces, good.tokens.device)
+    def _measure_all(self, good: Encoded) -> tuple[Tensor, Tensor]:
+        pieces = torch.arange(len(good)).split(4)
+        measured = side_by_side(lambda piece: self._measure(good[piece])[1:], pieces, self.scene.device)
         totals, ranked = zip(*measured, strict=True)
         return torch.cat(totals), torch.cat(ranked)
 
@@ -244,7 +249,7 @@ class LooseParts(Term):
             self, totals_mean=centres + offset, totals_whitening=whitening, usual=usual, usual_spread=spread
         )
 
-    def taught(self, good: Features) -> Self:
+    def taught(self, good: Encoded) -> Self:
         if len(good) < _LEAST_TAUGHT:
             return self
         totals, ranked = self._measure_all(good)

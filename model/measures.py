@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normalworld.model.crossfit import energies
-from normalworld.model.features import Features, exposure
+from normalworld.model.features import Encoded, exposure
 from normalworld.model.fusion import Fusion
 from normalworld.model.hypergraph import CELLS, HYPEREDGES, incidence
 from normalworld.model.term import Evidence
@@ -23,19 +23,14 @@ def cell_heat(evidence: Mapping[str, Evidence], grid: tuple[int, int]) -> Tensor
     return (members / members.sum(1, keepdim=True)) @ heat.T
 
 
-def measure(
-    fusion: Fusion, evidence: Mapping[str, Evidence], features: Features, chosen: Tensor | slice = slice(None)
-) -> dict[str, Tensor]:
-    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells.
-
-    The evidence is of the `chosen` pictures.
-    """
-    cells = cell_heat(evidence, features.grid)
+def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Encoded) -> dict[str, Tensor]:
+    """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
+    cells = cell_heat(evidence, features[:1].grid)
     exposures = [exposure(batch.pixels) for batch in features.batches()]
     return {
         "score": fusion(energies(evidence)),
         **energies(evidence),
-        **{name: torch.cat([each[name] for each in exposures]).cpu()[chosen] for name in exposures[0]},
+        **{name: torch.cat([each[name] for each in exposures]).cpu() for name in exposures[0]},
         **{edge.name: cell for edge, cell in zip(HYPEREDGES[CELLS], cells, strict=True)},
     }
 

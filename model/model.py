@@ -16,7 +16,7 @@ from normalworld.images import Framing
 from normalworld.model.calibration import Scores
 from normalworld.model.crossfit import energies_of
 from normalworld.model.exemplars import Exemplars
-from normalworld.model.features import Features
+from normalworld.model.features import Encoded
 from normalworld.model.fusion import AnyFusion
 from normalworld.model.loose_parts import LooseParts
 from normalworld.model.paper import PaperEnergies
@@ -118,7 +118,7 @@ class Model:
     # Pictures that another device or precision must score alike before it may use the model.
     probes: Tensor
 
-    def scores(self, features: Features) -> Scores:
+    def scores(self, features: Encoded) -> Scores:
         """Of stored features, on the device of the terms."""
         if not features:
             return np.empty(0)

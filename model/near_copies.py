@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Features, evenly
+from normalworld.model.features import Encoded, evenly
 
 # Near copies are this much closer to each other than different parts are.
 _CLOSER = 0.3
@@ -19,12 +19,12 @@ _SHIFT = 1.5
 def _thumbnails(pixels: Tensor) -> Tensor:
     """Unlike tokens, these ignore the camera's noise. Their unit length takes out the light."""
     # The sums of a patch's rows come first, since they lie side by side in memory.
-    rows = [picture.unflatten(0, (-1, PATCH)).sum(1, dtype=torch.int16) for picture in pixels]
-    patches = torch.stack([each.unflatten(1, (-1, PATCH)).sum(2, dtype=torch.int32) for each in rows])
+    rows = pixels.unflatten(1, (-1, PATCH)).sum(2, dtype=torch.int16)
+    patches = rows.unflatten(2, (-1, PATCH)).sum(3, dtype=torch.int32)
     return functional.normalize(patches.flatten(1).double().cpu())
 
 
-def near_copies(good: Features) -> Tensor:
+def near_copies(good: Encoded) -> Tensor:
     """A group number for each picture, by content alone, since file names need not follow time.
 
     Groups are numbered along the tree of likeness, so those of one variant have neighbouring numbers.
@@ -33,11 +33,14 @@ def near_copies(good: Features) -> Tensor:
         return torch.zeros(1, dtype=torch.long)
     from scipy.cluster.hierarchy import fcluster, linkage  # only `fit` waits for scipy
 
-    thumbnails, some = _thumbnails(good.pixels), evenly(len(good), 8)
+    thumbnails, some = (
+        torch.cat([_thumbnails(batch.pixels) for batch in good.batches()]),
+        evenly(len(good), 8),
+    )
     distances = torch.cdist(thumbnails, thumbnails)
     pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))]
     neighbour = distances.kthvalue(max(round(len(good) * _NEIGHBOUR_SHARE), 1) + 1).values.median()
-    shifted = (_thumbnails(good.pixels[some].roll((1, 1), (1, 2))) - thumbnails[some]).norm(dim=1).median()
+    shifted = (_thumbnails(good[some].pixels.roll((1, 1), (1, 2))) - thumbnails[some]).norm(dim=1).median()
     reach = (_CLOSER * neighbour).maximum((_CLOSER * pairs.quantile(0.9)).minimum(_SHIFT * shifted))
     return (
         torch.from_numpy(fcluster(linkage(pairs.numpy(), "average"), float(reach) + 1e-6, "distance")).long()

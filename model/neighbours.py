@@ -21,7 +21,7 @@ def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The nearest comes first. Queries and leftovers are (batch, patch, channel), in the precision of `step`."""
+    """The nearest comes first. Queries and leftovers are (batch, patch, channel), as precise as `step`."""
 
     levels: Tensor  # batch, neighbour, patch, channel; int8, in units of `step`
     step: Tensor  # channel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.features import Features, pooling
+from normalworld.model.features import Encoded, Features, pooling
 from normalworld.model.hypergraph import incidence
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
@@ -70,21 +70,22 @@ class PaperEnergies(Term):
     spread: Tensor  # the standard deviation plus epsilon
 
     @classmethod
-    def fit(cls, good: Features, groups: Tensor) -> Self:
+    def fit(cls, good: Encoded, groups: Tensor) -> Self:
         return cls.cross_fit(good, groups, groups)[0]
 
     @classmethod
     def cross_fit(
-        cls, good: Features, groups: Tensor, eras: Tensor, hypergraph: Tensor | None = None
+        cls, good: Encoded, groups: Tensor, eras: Tensor, hypergraph: Tensor | None = None
     ) -> tuple[Self, list[Judge]]:
         """`hypergraph` (hyperedge, cell) takes the place of the fixed one, for the paper's control."""
-        grid = _cells(good.grid)
-        coarsen = pooling(good.grid, grid, good.tokens.device)
+        like = good[:1]
+        grid = _cells(like.grid)
+        coarsen = pooling(like.grid, grid, like.tokens.device)
         members = (incidence(grid) if hypergraph is None else hypergraph).to(coarsen)
         hyperedges = members / members.sum(1, keepdim=True)
 
         # Sums are taken about the first picture, so that small variances survive float32.
-        first = _states(good[:1], hyperedges)
+        first = _states(like, hyperedges)
         origin = _end_to_end(first)[0]
         epsilon = _end_to_end(
             {n: torch.full_like(s, HISTOGRAM_EPSILON if n == "hist" else EPSILON) for n, s in first.items()}

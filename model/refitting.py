@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normalworld.model import calibration
 from normalworld.model.crossfit import Crossed, energies, energies_of, select
-from normalworld.model.features import Features, evenly
+from normalworld.model.features import Encoded, evenly
 from normalworld.model.fitting import Examples, one_each
 from normalworld.model.measures import measure, usual
 from normalworld.model.model import Model
@@ -39,7 +39,7 @@ class Material:
     # A number for each picture, by where and when it came from.
     eras: Tensor
     challenge: Examples
-    probes: Features
+    probes: Encoded
 
 
 class Refitted(NamedTuple):
@@ -61,14 +61,14 @@ def refit(parent: Model, material: Material) -> Refitted:
     if distinct_sampled < LEAST_RECENT:
         calibrating = some_anchors | (good & ~anchors)
     scored = calibrating | some_anchors | (good & ~vouched)
-    rate = card.false_reject_rate
+    judged, rate = features.some(scored), card.false_reject_rate
 
     for last in (False, True):
-        crossed = Crossed.fit(map(type, parent.terms), features[good], groups[good], material.eras[good])
-        evidence = crossed(features, groups, scored)
+        crossed = Crossed.fit(map(type, parent.terms), features.some(good), groups[good], material.eras[good])
+        evidence = crossed(judged, groups[scored])
         distinct = len(groups[good].unique())
         fusion = PRESETS[card.preset].fusion.fit(select(energies(evidence), good[scored]), distinct)
-        measures = measure(fusion, evidence, features, scored)
+        measures = measure(fusion, evidence, judged)
         scores = torch.zeros(len(features)).masked_scatter(scored, measures["score"])
         by_group = one_each(scores[calibrating], groups[calibrating])
         threshold = calibration.Tail.of_stream(by_group, rate).threshold(rate)

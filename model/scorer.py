@@ -75,7 +75,9 @@ class Scorer:
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
         """Score one of `pieces`."""
-        table, heat, pixels, tokens, class_token = self.graphs(pictures) if self.graphs else self._run_plainly(pictures)
+        table, heat, pixels, tokens, class_token = (
+            self.graphs(pictures) if self.graphs else self._run_plainly(pictures)
+        )
         features = Features(pixels, tokens, class_token, self._extractor.encoder.in_bytes)
         return Scored([self._finding(row) for row in table.tolist()], features, heat)
 

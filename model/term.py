@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from normalworld.model.features import Features
+from normalworld.model.features import Encoded, Features
 
 FOLDS = 5
 
@@ -32,28 +32,28 @@ class Term(ABC):
     """
 
     @classmethod
-    def applies(cls, good: Features, groups: Tensor) -> bool:
+    def applies(cls, good: Encoded, groups: Tensor) -> bool:
         """Whether this term can tell anything about the product in these pictures."""
         return True
 
     @classmethod
     @abstractmethod
-    def fit(cls, good: Features, groups: Tensor) -> Self:
+    def fit(cls, good: Encoded, groups: Tensor) -> Self:
         """Pictures with the same number in `groups` are near copies of each other."""
 
     @classmethod
-    def cross_fit(cls, good: Features, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
+    def cross_fit(cls, good: Encoded, groups: Tensor, eras: Tensor) -> tuple[Self, list[Judge]]:
         """The term, and a judge for each fold. A group's fold is its number modulo `FOLDS`.
 
         Pictures with different numbers in `eras` may be of different light, or of other variants.
         """
-        folds = (cls.fit(good[seen], groups[seen]) for seen in outside_folds(groups))
+        folds = (cls.fit(good.some(seen), groups[seen]) for seen in outside_folds(groups))
         return cls.fit(good, groups), [fold.judge for fold in folds]
 
     def judge(self, features: Features, groups: Tensor) -> dict[str, Evidence]:
         return self(features)
 
-    def taught(self, good: Features) -> Self:
+    def taught(self, good: Encoded) -> Self:
         """The same statistics, which also take these pictures for normal if they can without a new fit."""
         return self
 

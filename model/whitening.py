@@ -5,14 +5,18 @@ from torch import Tensor
 
 # Identical pictures leave nothing over, and whitening that must not overflow float16. Leftovers are near 1.
 _LEAST_VARIANCE = 0.02
+_AT_ONCE = 4
 
 
-def second_moments(rows: Tensor) -> Tensor:
+def second_moments(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     """(picture, patch, channel) to (channel, channel): multiplied as they are, added in float32."""
-    scaled = rows * rows.shape[1] ** -0.5
-    return torch.stack([(part.mT @ part).sum(0, dtype=torch.float32) for part in scaled.split(8)]).sum(
-        0
-    ) / len(rows)
+    pictures, patches, channels = rows.shape
+    weights = rows.new_ones(pictures, 1, dtype=torch.float32) if weights is None else weights
+    gains, total = (weights / patches).sqrt().to(rows.dtype), weights.new_zeros(channels, channels)
+    for part, gain in zip(rows.split(_AT_ONCE), gains.split(_AT_ONCE), strict=True):
+        scaled = part * gain[..., None]
+        total += (scaled.mT @ scaled).sum(0, dtype=torch.float32)
+    return total / pictures
 
 
 def whitening(moments: Tensor, shrinkage: float) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from normalworld.model.calibration import Scores
 from normalworld.model.crossfit import energies, evidence_of
-from normalworld.model.features import Features
+from normalworld.model.features import Encoded
 from normalworld.model.hypergraph import CELLS, HYPEREDGES
 from normalworld.model.measures import cell_heat
 from normalworld.model.model import Model
@@ -32,13 +32,13 @@ class Reading(NamedTuple):
 class Yardstick:
     approved: Model
     # The confirmed pictures that count, and which of all that were given they are.
-    confirmed: Features | None
+    confirmed: Encoded | None
     borne_out: Tensor
     # A few examples leave more unexplained than many do. This is taken off the pictures that they explain.
     discount: float = 0.0
 
     @classmethod
-    def of(cls, approved: Model, confirmed: Features | None) -> Self:
+    def of(cls, approved: Model, confirmed: Encoded | None) -> Self:
         """A confirmed picture counts only if it passes without itself, so one wrong label teaches nothing."""
         if confirmed is None:
             return cls(approved, None, torch.zeros(0, dtype=torch.bool))
@@ -48,8 +48,8 @@ class Yardstick:
             by_others, discount = plain.clone(), 0.0
             for fold in (groups[doubted] % FOLDS).unique():
                 inside = groups % FOLDS == fold
-                others = confirmed[counted & ~inside]
-                by_others[:, doubted & inside] = _read(approved, others, confirmed[doubted & inside])
+                others = confirmed.some(counted & ~inside)
+                by_others[:, doubted & inside] = _read(approved, others, confirmed.some(doubted & inside))
             explained = doubted & _explained(approved, plain, by_others)
             if len(groups[explained].unique()) >= _LEAST_ALIKE:
                 discount = max(float(by_others[0, explained].median()) - card.usual_score - card.reach / 4, 0)
@@ -57,9 +57,9 @@ class Yardstick:
             if passing[doubted].all():
                 break
             counted, discount = counted & passing, 0.0
-        return cls(approved, confirmed[counted] if counted.any() else None, counted, discount)
+        return cls(approved, confirmed.some(counted) if counted.any() else None, counted, discount)
 
-    def explains(self, features: Features) -> Tensor:
+    def explains(self, features: Encoded) -> Tensor:
         """Which pictures the confirmed ones account for."""
         if not (self.confirmed and features):
             return torch.zeros(len(features), dtype=torch.bool)
@@ -67,7 +67,7 @@ class Yardstick:
             self.approved, *(_read(self.approved, each, features) for each in (None, self.confirmed))
         )
 
-    def __call__(self, features: Features) -> Reading:
+    def __call__(self, features: Encoded) -> Reading:
         taught = _read(self.approved, self.confirmed, features)
         if self.discount:
             taught -= self.discount * _explained(self.approved, _read(self.approved, None, features), taught)
@@ -80,11 +80,11 @@ def _explained(model: Model, plain: Tensor, taught: Tensor) -> Tensor:
     return (drops[0] > _HELPED * model.card.reach) & (drops[1] > model.card.reach / 2)
 
 
-def _read(model: Model, taught: Features | None, features: Features) -> Tensor:
+def _read(model: Model, taught: Encoded | None, features: Encoded) -> Tensor:
     """The two rows of a `Reading`."""
     card = model.card
     evidence = evidence_of([term.taught(taught) for term in model.terms] if taught else model.terms, features)
     usual = torch.tensor([statistics.median(card.usual[cell.name]) for cell in HYPEREDGES[CELLS]])
-    rises = cell_heat(evidence, features.grid) / usual[:, None].clamp(min=1e-9)
+    rises = cell_heat(evidence, features[:1].grid) / usual[:, None].clamp(min=1e-9)
     even, whole = rises.median(0).values.clamp(min=1), energies(evidence)
     return torch.stack([card.fusion(whole), card.fusion({name: each / even for name, each in whole.items()})])

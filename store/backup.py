@@ -21,7 +21,7 @@ from normalworld.store.keys import keys_of, occurring
 from normalworld.store.models import Models
 from normalworld.store.samples import missing_samples, sample_folders, standing_names
 from normalworld.store.spans import list_spans, live_spans, mark_reached
-from normalworld.store.verify import existing, read_version, unless_discarded
+from normalworld.store.verify import existing, unless_discarded
 
 
 @store_errors()
@@ -102,7 +102,7 @@ def _models(store: Disk, copy: Disk) -> int:
             name = f"versions/{version:06}"
             if _is_new(source / name / "manifest.json", target / name / "manifest.json"):
                 with unless_discarded(models, line, version):
-                    read_version(models, line, version)
+                    models.check(line, version)
                     count += copy.copy_folder_in(source / name, target / name)
         for name in (f"activations/{name}" for name in activations):
             if _is_new(source / name, target / name):

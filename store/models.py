@@ -1,8 +1,10 @@
 """Immutable model versions, and the record of which one is live."""
 
 import errno
+import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -75,21 +77,22 @@ class Models:
         for name in files:
             if name == _MANIFEST or not _FILE_NAME.fullmatch(name):
                 raise StoreError(f"{name!r} cannot name a file of a model")
-        checksums = {name: content_hash(data) for name, data in files.items()}
-        borrowed = {}
+        checksums, borrowed = {}, {}
         if parent is not None:
             lender = self.manifest(line, parent)
             borrowed = {
                 name: lender.borrowed.get(name, parent) for name in lender.sha256.keys() - files.keys()
             }
-            checksums = lender.sha256 | checksums
-        manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums, borrowed=borrowed)
+            checksums = lender.sha256
         self._disk.prepare()
         make_folder(self._versions(line))
-        with self._disk.draft("model") as draft:
+        with self._disk.draft("model") as draft, ThreadPoolExecutor() as pool:
             draft.mkdir()
-            for name, data in {**files, _MANIFEST: _dump(manifest)}.items():
-                write_synced(draft / name, data)
+            written = pool.map(write_synced, [draft / name for name in files], files.values())
+            checksums |= zip(files, pool.map(content_hash, files.values()), strict=True)
+            list(written)
+            manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums, borrowed=borrowed)
+            write_synced(draft / _MANIFEST, _dump(manifest))
             sync(draft)
             version = max(self.versions(line), default=0) + 1
             while not _rename_if_free(draft, self._version(line, version)):
@@ -113,17 +116,20 @@ class Models:
     def read(self, line: str, version: int, names: Iterable[str]) -> dict[str, bytes]:
         """The named files of a version, each checked against its checksum."""
         manifest, files = self.manifest(line, version), {}
-        checksums = manifest.sha256
         for name in names:
-            if name not in checksums:
-                raise StoreError(
-                    f"version {version} of line {line!r} has no {name}, only {sorted(checksums)}"
-                )
-            path = self._version(line, manifest.borrowed.get(name, version)) / name
+            path = self._file(line, version, manifest, name)
             files[name] = path.read_bytes()
-            if content_hash(files[name]) != checksums[name]:
-                raise damaged(path, f"it does not match its checksum in {_MANIFEST}")
+            _check(path, content_hash(files[name]), manifest)
         return files
+
+    @store_errors()
+    def check(self, line: str, version: int) -> None:
+        """Check all files of a version against their checksums, without holding them in memory."""
+        manifest = self.manifest(line, version)
+        for name in manifest.sha256:
+            path = self._file(line, version, manifest, name)
+            with path.open("rb") as file:
+                _check(path, hashlib.file_digest(file, "sha256").hexdigest(), manifest)
 
     @store_errors()
     def manifest(self, line: str, version: int) -> Manifest:
@@ -146,7 +152,7 @@ class Models:
         expected: Activation | EllipsisType | None = ...,
     ) -> Activation:
         """Make a version live. If `expected` is given, that activation (or none) must still be in force."""
-        self.read(line, version, self.manifest(line, version).sha256)
+        self.check(line, version)
         self._disk.prepare()
         make_folder(self._activations(line))
         while True:
@@ -201,8 +207,7 @@ class Models:
     @store_errors()
     def lines(self) -> list[str]:
         """The lines that have a version, live or not."""
-        lines = lines_in(self._disk.models)
-        return [line for line in lines if any(map(str.isdecimal, list_names(self._versions(line))))]
+        return [line for line in lines_in(self._disk.models) if any(_numbered(self._versions(line), ""))]
 
     def check_known(self, line: str) -> None:
         if len(line.encode(errors="surrogatepass")) > MAX_LINE_NAME_BYTES or not self.versions(line):
@@ -248,11 +253,23 @@ class Models:
     def _version(self, line: str, version: int) -> Path:
         return self._versions(line) / f"{version:06}"
 
+    def _file(self, line: str, version: int, manifest: Manifest, name: str) -> Path:
+        if name not in manifest.sha256:
+            raise StoreError(
+                f"version {version} of line {line!r} has no {name}, only {sorted(manifest.sha256)}"
+            )
+        return self._version(line, manifest.borrowed.get(name, version)) / name
+
     def _activations(self, line: str) -> Path:
         return line_folder(self._disk.models, line) / "activations"
 
     def _activation(self, line: str, number: int) -> Path:
         return self._activations(line) / f"{number:06}.json"
+
+
+def _check(path: Path, checksum: str, manifest: Manifest) -> None:
+    if checksum != manifest.sha256[path.name]:
+        raise damaged(path, f"it does not match its checksum in {_MANIFEST}")
 
 
 def _rename_if_free(draft: Path, target: Path) -> bool:
@@ -266,9 +283,12 @@ def _rename_if_free(draft: Path, target: Path) -> bool:
     return True
 
 
+def _numbered(folder: Path, suffix: str) -> Iterator[str]:
+    return filter(str.isdecimal, (name.removesuffix(suffix) for name in list_names(folder)))
+
+
 def _numbers(folder: Path, suffix: str) -> list[int]:
-    stems = (name.removesuffix(suffix) for name in list_names(folder))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
+    return sorted(map(int, _numbered(folder, suffix)))
 
 
 def _dump(record: BaseModel) -> bytes:

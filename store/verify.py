@@ -135,7 +135,7 @@ def _check_history(disk: Disk, models: Models, line: str) -> None:
 
 def _check_version(models: Models, line: str, version: int) -> None:
     with unless_discarded(models, line, version):
-        read_version(models, line, version)
+        models.check(line, version)
 
 
 @contextmanager
@@ -146,11 +146,6 @@ def unless_discarded(models: Models, line: str, version: int) -> Iterator[None]:
     except (StoreError, OSError):
         if version in models.versions(line):
             raise
-
-
-def read_version(models: Models, line: str, version: int) -> None:
-    for name in models.manifest(line, version).sha256:
-        models.read(line, version, [name])
 
 
 def _model_fault(check: Callable[[], object]) -> Finding | None:

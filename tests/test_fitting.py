@@ -150,7 +150,9 @@ def test_the_stored_examples_fit_the_same_model_again(engine, examples, scorer, 
 def test_scoring_never_reads_a_value_on_the_host(model, examples):
     """Tensors on the meta device have no values, so this is what a CUDA graph demands."""
     features = examples.features[:3]
-    features = Features(*(tensor.to("meta") for tensor in vars(features).values()))
+    features = Features(
+        *(part.to("meta") for part in (features.pixels, features.tokens, features.class_token))
+    )
     for term in model.terms:
         blank = term.to(torch.device("meta"))
         assert {evidence.energy.shape for evidence in blank(features).values()} == {(3,)}
@@ -208,9 +210,8 @@ def test_framing_keeps_the_aspect_ratio_and_the_budget(aspect):
 
 
 def test_identical_pictures_give_energies_that_float16_can_hold(examples):
-    halves = Features(
-        *(t if t.dtype == torch.uint8 else t.half() for t in vars(examples.features[:2]).values())
-    )
+    two = examples.features[:2]
+    halves = Features(two.pixels, two.tokens.half(), two.class_token.half())
     term = Exemplars.fit(halves[torch.zeros(3, dtype=torch.long)], torch.arange(3))
     same, other = term(halves)["memory"].energy
     assert same < other < float("inf")
