@@ -8,50 +8,33 @@ from normalworld.model.byte_products import SignedBytes, aligned
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 
-# Any centre gives the same result but for rounding, so the means are of a few tokens.
-_STRIDE = 11
-
 
 @compiled
-def attend(qkv: Reals, heads: int) -> Floats:
-    """As `Kernels.attend`.
+def attend(qkv: Reals, gains: Floats, centres: Floats, heads: int) -> Floats:
+    """As `kernels.attend`, of `Scaled` rows with one more than there are tokens.
 
-    Queries, keys and values are rounded about their means. A softmax ignores the mean key, and what the mean
-    query adds to the logits is a bias for each key.
+    A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
     """
-    batch, count, width = qkv.shape
-    size = width // (3 * heads)
+    batch, count, size = len(qkv), qkv.shape[1] - 1, qkv.shape[2] // (3 * heads)
     mixed = aligned(batch * count * heads * size).view(float32).reshape(batch, count, heads, size)
     own = aligned(3 * count * size).view(float32).reshape(3, count, size)
     levels = aligned(count * size // 2).view(np.int8).reshape(2, count, size)
-    means, steps = np.empty((3, size), float32), np.empty(size, float32)
-    scales, bias = np.empty(count, float32), np.empty(count, float32)
+    scales, bias, steps = np.empty(count, float32), np.empty(count, float32), np.empty(size, float32)
     for picture in range(batch):
+        parts, centre = qkv[picture].reshape(-1, 3, heads, size), centres[picture].reshape(3, heads, size)
         for head in range(heads):
-            _centre(qkv[picture].reshape(count, 3, heads, size), head, own, means)
-            _round_keys(own[1], means[0], levels[0], scales, bias)
+            for r in range(count):
+                gain = gains[picture, r]
+                for part in range(3):
+                    for c in range(size):
+                        own[part, r, c] = real(parts[r, part, head, c]) * gain
+            _round_keys(own[1], centre[0, head], levels[0], scales, bias)
             _round_values(own[2], levels[1], steps)
             weigh(own[0], levels[0], scales, bias, levels[1], own[2])
             for r in range(count):
                 for c in range(size):
-                    mixed[picture, r, head, c] = own[2, r, c] * steps[c] + means[2, c]
+                    mixed[picture, r, head, c] = own[2, r, c] * steps[c] + centre[2, head, c]
     return mixed.reshape(batch, count, heads * size)
-
-
-@compiled
-def _centre(qkv: Reals, head: int, own: Floats, means: Floats) -> None:
-    """From (token, 3, head, channel) to one head's (3, token, channel), less its means."""
-    _, count, size = own.shape
-    means[:] = 0
-    some = range(count // 2 % _STRIDE, count, _STRIDE)
-    for r in some:
-        for part in range(3):
-            for c in range(size):
-                means[part, c] += real(qkv[r, part, head, c]) * float32(1 / len(some))
-    for r in range(count):
-        for part in range(3):
-            for c in range(size):
-                own[part, r, c] = real(qkv[r, part, head, c]) - means[part, c]
 
 
 @compiled

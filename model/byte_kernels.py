@@ -1,7 +1,6 @@
 """The encoder's heavy steps in 8-bit integers, on a CPU. Scales come from each picture, uncalibrated."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,10 @@ from torch import Tensor
 from normalworld.model import byte_loops as loops
 from normalworld.model.byte_attention import attend
 from normalworld.model.byte_products import MIDDLE, Bytes
-from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, Kernels, Linear, Step, Update, then
+from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, Dense, Kernels, Linear, Update, then
+
+# GELU and a layer without its bias. It gives rows, and a scale for each.
+_Narrowing = Callable[[loops.Scaled], tuple[loops.Reals, loops.Floats]]
 
 
 class ByteKernels(Kernels):
@@ -21,76 +23,81 @@ class ByteKernels(Kernels):
     def __init__(self, like: Tensor) -> None:
         super().__init__(like)
         self.held = torch.float32
-        # Elsewhere torch multiplies two matrices of bytes by a plain loop.
-        self._attends_in_bytes = torch.cpu.get_capabilities().get("avx512_vnni")
 
-    def normed(self, layer: Linear, *, gelu: bool = False) -> Step:
-        product = _Product(layer.weight, layer.bias, self.like, MIDDLE, 1 / loops.LEVELS_PER_UNIT)
-        return partial(_after_norm, partial(product, gelu=gelu))
+    def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
+        project, join = _Product(qkv, self.like), _Product(mix, self.like)
 
-    def adding(self, layer: Linear) -> Update:
-        return partial(
-            _add, loops.round_rows, _Product(layer.weight, 0.0, self.like, MIDDLE), layer.bias.numpy()
-        )
+        def update(tokens: Tensor) -> None:
+            rows = tokens.numpy()
+            mixed = attend(*project.about_centre(rows, NORM_EPSILON), heads)
+            loops.add_scaled(rows, *join.about_centre(mixed))
 
-    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
-        # The later blocks would magnify this one's rounding to more than that of all the rest.
-        if first:
-            return self.normed(widen, gelu=True), super().adding(narrow)
-        product = _Product(narrow.weight, 0.0, self.like, loops.GELU_ZERO)
-        return self.normed(widen), partial(_add, loops.round_gelu, product, narrow.bias.numpy())
+        return update
 
-    def attend(self, qkv: Tensor, heads: int) -> Tensor:
-        if not self._attends_in_bytes:
-            return super().attend(qkv, heads)
-        return torch.from_numpy(attend(_reals(qkv), heads))
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
+        widened, bias = _Product(widen, self.like), narrow.bias.numpy()
+        # The later blocks would magnify the first one's rounding to more than that of all the rest.
+        narrowed = self._after_gelu(narrow) if first else self._after_rounded_gelu(narrow)
+
+        def update(tokens: Tensor) -> None:
+            rows = tokens.numpy()
+            products, scales = narrowed(widened.about_centre(rows, NORM_EPSILON))
+            loops.add_scaled(rows, products, scales, np.tile(bias, (len(rows), 1)))
+
+        return update
+
+    def _after_gelu(self, layer: Linear) -> _Narrowing:
+        dense = Dense(layer._replace(bias=torch.zeros_like(layer.bias)), self.like)
+
+        def narrow(wide: loops.Scaled) -> tuple[loops.Reals, loops.Floats]:
+            products, scales, _ = wide
+            loops.gelu_in_place(*wide)
+            return _reals(dense(torch.from_numpy(products).view(self.like.dtype))), np.ones_like(scales)
+
+        return narrow
+
+    def _after_rounded_gelu(self, layer: Linear) -> _Narrowing:
+        product = _Product(layer, self.like, loops.GELU_ZERO)
+
+        def narrow(wide: loops.Scaled) -> tuple[loops.Reals, loops.Floats]:
+            levels, scales = loops.round_gelu(*wide)
+            return product(levels), scales
+
+        return narrow
 
 
 class _Product:
-    """Of levels that stand for (level - `zero`) x `step`."""
+    """A linear layer, for bytes whose level `zero` stands for 0."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor | float, like: Tensor, zero: int, step: float = 1.0
-    ) -> None:
-        self._dtype = like.dtype
-        steps = weight.abs().amax(1).clamp(min=1e-12) / 127
-        levels = (weight / steps[:, None]).round().to(torch.int8)
+    def __init__(self, layer: Linear, like: Tensor, zero: int = MIDDLE) -> None:
+        weight, self._bias, self._dtype = layer.weight, layer.bias.numpy(), like.dtype
+        self._steps = weight.abs().amax(1).clamp(min=1e-12) / 127
+        levels = (weight / self._steps[:, None]).round().to(torch.int8)
         self._weight = torch.ops.onednn.qlinear_prepack(levels, [TYPICAL_ROWS, weight.shape[1]])
-        self._steps, self._zeros = steps * step, torch.zeros(len(weight), dtype=torch.long)
-        # The bias takes the zero off, which spares oneDNN doing so for each product.
-        self._bias = bias - levels.sum(1) * self._steps * zero
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        # This takes the zero off, which spares oneDNN doing so for each product.
+        self._shift = -levels.sum(1) * self._steps * zero
 
-    def __call__(self, levels: Bytes, *, gelu: bool = False) -> Tensor:
-        output: Tensor = torch.ops.onednn.qlinear_pointwise.default(
-            *(torch.from_numpy(levels), 1.0, 0),
-            *(self._weight, self._steps, self._zeros, self._bias),
-            *(1.0, 0, self._dtype, *then(gelu)),
+    def __call__(self, levels: Bytes) -> loops.Reals:
+        """Without the bias."""
+        return _reals(
+            torch.ops.onednn.qlinear_pointwise.default(
+                *(torch.from_numpy(levels), 1.0, 0),
+                *(self._weight, self._steps, self._zeros, self._shift),
+                *(1.0, 0, self._dtype, *then(gelu=False)),
+            )
         )
-        return output
+
+    def about_centre(self, rows: loops.Floats, epsilon: float = 0.0) -> loops.Scaled:
+        """Of the rows or, with an `epsilon`, of their norms.
+
+        A picture's tokens have much in common, above all on a plain background. Rounding only what differs
+        leaves a quarter of the noise.
+        """
+        levels, scales = loops.round_about_centre(rows, epsilon)
+        products = self(levels)
+        return products, scales, loops.last_rows(products, scales, self._bias)
 
 
 def _reals(tensor: Tensor) -> NDArray[Any]:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _rows(tensor: Tensor) -> NDArray[Any]:
-    return _reals(tensor.view(-1, tensor.shape[-1]))
-
-
-def _after_norm(product: Callable[[Bytes], Tensor], tokens: Tensor) -> Tensor:
-    levels = np.empty(tokens.shape, np.uint8)
-    loops.round_normalised(_rows(tokens), NORM_EPSILON, levels.reshape(-1, tokens.shape[-1]))
-    return product(levels)
-
-
-def _add(
-    round_each: Callable[[loops.Reals, Bytes, loops.Floats], None],
-    product: _Product,
-    bias: loops.Floats,
-    tokens: Tensor,
-    source: Tensor,
-) -> None:
-    rows = _rows(source)
-    levels, scales = np.empty(rows.shape, np.uint8), np.empty(len(rows), np.float32)
-    round_each(rows, levels, scales)
-    loops.add_scaled(_rows(tokens), _reals(product(levels)), scales, bias)

@@ -18,13 +18,18 @@ from normalworld.model.compiling import compiled, emitted
 Floats = NDArray[np.float32]
 # float32, or the bits of bfloat16, which NumPy lacks. At half the size, more of it stays in the cache.
 Reals = NDArray[np.float32 | np.int16]
+# Rows (picture, token, channel), times a scale (picture, token), plus an offset (picture, channel). A row
+# past a picture's tokens means nothing.
+Scaled = tuple[Reals, Floats, Floats]
 
-# A byte holds normalised values up to four standard deviations either side of its middle.
-LEVELS_PER_UNIT = 32
+# Any centre gives the same result but for rounding, so it is the mean of a few tokens.
+_STRIDE = 11
+_CACHED_ROWS = 12
 # GELU never goes below -0.17. That gets the levels under its zero, and a row's largest value those above.
 GELU_ZERO, _GELU_DIP = 28, 0.172
-# The normal distribution less a half, as a polynomial in odd powers. With it GELU is right within 0.002.
-_NORMAL_REACH, _NORMAL = 3.5, (0.3939391, -0.05935486, 0.006554077, -0.0003949996, 9.707826e-06)
+# The normal distribution less a half, as a polynomial in odd powers. With it GELU is right within 0.0006.
+_NORMAL_REACH = 3.8
+_NORMAL = (0.3960968, -0.062143052, 0.0076836913, -0.0005913282, 2.5033734e-05, -4.4167007e-07)
 TINY = 1e-20
 
 
@@ -56,49 +61,112 @@ def real(value: Any) -> float32:
 
 
 @compiled
-def round_normalised(rows: Floats, epsilon: float, levels: Bytes) -> None:
-    """Of rows with a mean of 0."""
+def _store(rows: Reals, picture: int, row: int, column: int, value: float32) -> None:
+    """The reverse of `real`."""
+    if isinstance(rows[0, 0, 0], np.int16):
+        rows[picture, row, column] = float32(value).view(int32) + 0x8000 >> 16
+    else:
+        rows[picture, row, column] = value
+
+
+@compiled
+def _gelu(x: float32) -> float32:
+    reach, (a, b, c, d, e, f) = float32(_NORMAL_REACH), _NORMAL
+    z = -greater(-greater(x, -reach), -reach)
+    zz = z * z
+    odd = float32(d) + zz * (float32(e) + zz * float32(f))
+    odd = float32(a) + zz * (float32(b) + zz * (float32(c) + zz * odd))
+    return float32(x * (float32(0.5) + z * odd))
+
+
+@compiled
+def round_rows(rows: Floats, gains: Floats, centre: Floats, levels: Bytes, scales: Floats) -> None:
+    """Of each row times its gain, less the centre."""
     count, channels = rows.shape
     for r in range(count):
-        squares = float32(0)
-        for c in range(channels):
-            squares += rows[r, c] * rows[r, c]
-        gain = float32(LEVELS_PER_UNIT / np.sqrt(squares / channels + epsilon))
-        for c in range(channels):
-            levels[r, c] = min(max(int32(rows[r, c] * gain + float32(MIDDLE + 0.5)), int32(0)), int32(255))
-
-
-@compiled
-def round_rows(rows: Reals, levels: Bytes, scales: Floats) -> None:
-    for r in range(len(rows)):
         most = float32(0)
-        for c in range(rows.shape[1]):
-            most = greater(most, abs(real(rows[r, c])))
+        for c in range(channels):
+            most = greater(most, abs(rows[r, c] * gains[r] - centre[c]))
         scales[r] = most * float32(1 / 127) + float32(TINY)
-        gain = float32(1) / scales[r]
-        for c in range(rows.shape[1]):
-            levels[r, c] = int32(real(rows[r, c]) * gain + float32(MIDDLE + 0.5))
+    for r in range(count):
+        gain, rate = gains[r], float32(1) / scales[r]
+        for c in range(channels):
+            levels[r, c] = int32((rows[r, c] * gain - centre[c]) * rate + float32(MIDDLE + 0.5))
 
 
 @compiled
-def round_gelu(rows: Reals, levels: Bytes, scales: Floats) -> None:
-    reach, (a, b, c, d, e) = float32(_NORMAL_REACH), _NORMAL
-    for r in range(len(rows)):
-        most = float32(0)
-        for column in range(rows.shape[1]):
-            most = greater(most, real(rows[r, column]))
-        scales[r] = max(float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
-        gain = float32(1) / scales[r]
-        for column in range(rows.shape[1]):
-            x = real(rows[r, column])
-            z = min(max(x, -reach), reach)
-            zz = z * z
-            odd = float32(a) + zz * (float32(b) + zz * (float32(c) + zz * (float32(d) + zz * float32(e))))
-            levels[r, column] = int32(x * gain * (float32(0.5) + z * odd) + float32(GELU_ZERO + 0.5))
+def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
+    """Each picture's tokens less their centre, and the centre as a last row.
+
+    With an `epsilon` they are normalised first, for which their channels need a mean of 0.
+    """
+    batch, count, channels = rows.shape
+    levels, scales = np.empty((batch, count + 1, channels), np.uint8), np.empty((batch, count + 1), float32)
+    gains, centre = np.ones(count, float32), np.empty((1, channels), float32)
+    one, zeros = np.ones(1, float32), np.zeros(channels, float32)
+    some = range(count // 2 % _STRIDE, count, _STRIDE)
+    for picture in range(batch):
+        own = rows[picture]
+        for r in range(count if epsilon else 0):
+            squares = float32(0)
+            for c in range(channels):
+                squares += own[r, c] * own[r, c]
+            gains[r] = float32(1) / np.sqrt(squares / float32(channels) + float32(epsilon))
+        centre[:] = 0
+        for r in some:
+            for c in range(channels):
+                centre[0, c] += own[r, c] * gains[r] * float32(1 / len(some))
+        round_rows(centre, one, zeros, levels[picture, count:], scales[picture, count:])
+        for c in range(channels):
+            centre[0, c] = (float32(levels[picture, count, c]) - MIDDLE) * scales[picture, count]
+        for first in range(0, count, _CACHED_ROWS):
+            part = slice(first, min(first + _CACHED_ROWS, count))
+            round_rows(own[part], gains[part], centre[0], levels[picture, part], scales[picture, part])
+    return levels, scales
 
 
 @compiled
-def add_scaled(tokens: Floats, rows: Reals, scales: Floats, bias: Floats) -> None:
-    for r in range(len(rows)):
-        for c in range(rows.shape[1]):
-            tokens[r, c] += real(rows[r, c]) * scales[r] + bias[c]
+def last_rows(rows: Reals, scales: Floats, bias: Floats) -> Floats:
+    """Of each picture, scaled and with the bias."""
+    last = np.empty((len(rows), len(bias)), float32)
+    for picture in range(len(rows)):
+        for c in range(len(bias)):
+            last[picture, c] = real(rows[picture, -1, c]) * scales[picture, -1] + bias[c]
+    return last
+
+
+@compiled
+def round_gelu(rows: Reals, gains: Floats, offsets: Floats) -> tuple[Bytes, Floats]:
+    batch, count, channels = rows.shape
+    levels, scales = np.empty(rows.shape, np.uint8), np.empty((batch, count), float32)
+    for picture in range(batch):
+        for r in range(count):
+            gain, most = gains[picture, r], float32(0)
+            for c in range(channels):
+                most = greater(most, real(rows[picture, r, c]) * gain + offsets[picture, c])
+            scales[picture, r] = max(float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
+            rate = float32(1) / scales[picture, r]
+            for c in range(channels):
+                value = _gelu(real(rows[picture, r, c]) * gain + offsets[picture, c])
+                levels[picture, r, c] = int32(value * rate + float32(GELU_ZERO + 0.5))
+    return levels, scales
+
+
+@compiled
+def gelu_in_place(rows: Reals, gains: Floats, offsets: Floats) -> None:
+    batch, count, channels = rows.shape
+    for picture in range(batch):
+        for r in range(count):
+            gain = gains[picture, r]
+            for c in range(channels):
+                _store(rows, picture, r, c, _gelu(real(rows[picture, r, c]) * gain + offsets[picture, c]))
+
+
+@compiled
+def add_scaled(tokens: Floats, rows: Reals, scales: Floats, offsets: Floats) -> None:
+    batch, count, channels = tokens.shape
+    for picture in range(batch):
+        for r in range(count):
+            scale = scales[picture, r]
+            for c in range(channels):
+                tokens[picture, r, c] += real(rows[picture, r, c]) * scale + offsets[picture, c]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy import float32, int32
 
-from normalworld.model.byte_loops import Floats, Reals, as_float, greater, round_rows
+from normalworld.model.byte_loops import Floats, as_float, greater, round_rows
 from normalworld.model.byte_products import (
     LANES,
     MIDDLE,
@@ -34,7 +34,7 @@ _GOLDEN = 40503
 
 @compiled
 def weigh(
-    queries: Reals, keys: SignedBytes, scales: Floats, bias: Floats, values: SignedBytes, means: Floats
+    queries: Floats, keys: SignedBytes, scales: Floats, bias: Floats, values: SignedBytes, means: Floats
 ) -> None:
     """`means` becomes softmax(queries @ keys.T * scales + bias) @ values. Channels are a multiple of 16."""
     columns, pool = packed_transpose(keys), packed(values)
@@ -54,10 +54,11 @@ def weigh(
     products, sums = aligned(step * width).reshape(step, width), aligned(step * size).reshape(step, size)
     weights = aligned(step * width // 4).view(np.uint8).reshape(step, width)
     shares, zeros = np.empty(step, float32), np.zeros(size, int32)
+    ones, origin = np.ones(step, float32), np.zeros(size, float32)
     for first in range(0, len(queries), step):
         count = min(step, len(queries) - first)
         rows = -(-count // ROWS) * ROWS
-        round_rows(queries[first : first + count], levels, gains)
+        round_rows(queries[first : first + count], ones, origin, levels, gains)
         multiply(levels[:rows], columns, start, products)
         _round_softmax(products[:count], gains, by_key, weights, shares)
         multiply(weights[:rows], pool, zeros, sums)

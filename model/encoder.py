@@ -59,16 +59,16 @@ class Block:
         query, key, value = (linear(f"attention.attention.{name}") for name in ("query", "key", "value"))
         sharpness = (len(query.bias) / weights.heads) ** -0.5
         joined = (torch.cat([q * sharpness, k, v]) for q, k, v in zip(query, key, value, strict=True))
-        self._heads, self._attend = weights.heads, kernels.attend
-        self._qkv = kernels.normed(reader("norm1", *joined))
-        self._mix = kernels.adding(writer("attention.output.dense", "layer_scale1"))
-        self._widen, self._narrow = kernels.perceptron(
+        self._attention = kernels.attention(
+            reader("norm1", *joined), writer("attention.output.dense", "layer_scale1"), weights.heads
+        )
+        self._perceptron = kernels.perceptron(
             reader("norm2", *linear("mlp.fc1")), writer("mlp.fc2", "layer_scale2"), first=index == 0
         )
 
     def update(self, tokens: Tensor) -> None:
-        self._mix(tokens, self._attend(self._qkv(tokens), self._heads))
-        self._narrow(tokens, self._widen(tokens))
+        self._attention(tokens)
+        self._perceptron(tokens)
 
 
 class Encoder:

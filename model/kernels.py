@@ -18,9 +18,8 @@ _LOGIT_SHIFT = 72.0
 # Up to this, a sigmoid is an exponential, within bfloat16's rounding.
 _MOST_SIGMOID = 2**-8
 
-Step = Callable[[Tensor], Tensor]
-# Takes the tokens and some rows, and adds what it makes of the rows to the tokens.
-Update = Callable[[Tensor, Tensor], None]
+# Adds what it makes of the tokens to them.
+Update = Callable[[Tensor], object]
 
 
 class Linear(NamedTuple):
@@ -53,9 +52,6 @@ class Dense:
         rows = functional.linear(rows, self._weight, self._bias)
         return functional.gelu(rows) if self._gelu else rows
 
-    def add_to(self, tokens: Tensor, rows: Tensor) -> None:
-        tokens += self(rows)
-
 
 class Kernels:
     """What a block of the encoder is made of, on the device and in the precision of `like`."""
@@ -65,28 +61,27 @@ class Kernels:
         # The precision of the tokens between the steps.
         self.held = like.dtype
 
-    def normed(self, layer: Linear, *, gelu: bool = False) -> Step:
-        """`normalise`, and then the layer."""
-        dense = Dense(layer, self.like, gelu=gelu)
-        return lambda tokens: dense(normalise(tokens))
+    def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
+        """`normalise`, a layer, `attend` and a layer."""
+        project, join = Dense(qkv, self.like), Dense(mix, self.like)
+        return lambda tokens: tokens.add_(join(attend(project(normalise(tokens)), heads)))
 
-    def adding(self, layer: Linear) -> Update:
-        return Dense(layer, self.like).add_to
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
+        """`normalise`, a layer, GELU and a layer."""
+        widened, narrowed = Dense(widen, self.like, gelu=True), Dense(narrow, self.like)
+        return lambda tokens: tokens.add_(narrowed(widened(normalise(tokens))))
 
-    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> tuple[Step, Update]:
-        """`normalise`, a layer, GELU and a layer, in two steps."""
-        return self.normed(widen, gelu=True), self.adding(narrow)
 
-    def attend(self, qkv: Tensor, heads: int) -> Tensor:
-        """From (batch, token, 3 x head x channel), with a scaled query, to (batch, token, head x channel)."""
-        query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        # On AMD with AVX-512 the fused kernel is slower, and in bfloat16 takes three times as long.
-        wide = qkv.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        if wide and _onednn_takes(qkv.dtype) and qkv.shape[1] <= _MOST_PLAIN_TOKENS:
-            mixed = _attend_by_head(query, key, value)
-        else:
-            mixed = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
-        return mixed.transpose(1, 2).flatten(2)
+def attend(qkv: Tensor, heads: int) -> Tensor:
+    """From (batch, token, 3 x head x channel), with a scaled query, to (batch, token, head x channel)."""
+    query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    # On AMD with AVX-512 the fused kernel is slower, and in bfloat16 takes three times as long.
+    wide = qkv.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if wide and _onednn_takes(qkv.dtype) and qkv.shape[1] <= _MOST_PLAIN_TOKENS:
+        mixed = _attend_by_head(query, key, value)
+    else:
+        mixed = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def normalise(rows: Tensor) -> Tensor:
