@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numpy import int32
 from numpy.typing import NDArray
 
+from normalworld.errors import SettingsError
 from normalworld.model.compiling import compiled, cpu_features, emitted
 
 Sums = NDArray[np.int32]
@@ -23,6 +24,13 @@ Bytes = NDArray[np.uint8]
 SignedBytes = NDArray[np.int8]
 # (column / LANES, row / 4, LANES). Each number holds the bytes of four rows, which one instruction adds up.
 Packed = NDArray[np.int32]
+
+if not cpu_features() & {"avx512vnni", "avxvnni"}:
+    # LLVM would end the process at the first instruction that it cannot select.
+    raise SettingsError(
+        "the precision int8 needs VNNI, which Numba is told not to use: unset NUMBA_CPU_NAME, "
+        "NUMBA_CPU_FEATURES and NUMBA_ENABLE_AVX, or choose another precision"
+    )
 
 # A tile of ROWS x _VECTORS sums nearly fills the CPU's 32 or 16 registers.
 LANES, _VECTORS = (16, 4) if "avx512vnni" in cpu_features() else (8, 2)

@@ -1,18 +1,25 @@
-"""Each step in 8-bit integers, against the same step in float32."""
+"""Each step in 8-bit integers, against the same step in floating point."""
 
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
-from normalworld.model.byte_kernels import ByteKernels
 from normalworld.model.kernels import Kernels, Linear
+from normalworld.model.neighbours import Neighbours
 
-pytestmark = pytest.mark.skipif(
-    not torch.cpu.get_capabilities().get("avx512_vnni"), reason="the CPU has no AVX-512 VNNI"
-)
+CPU = torch.cpu.get_capabilities()
+if not (CPU.get("avx512_vnni") or CPU.get("avx_vnni")):
+    pytest.skip("the CPU has no VNNI", allow_module_level=True)
+
+# ruff: noqa: E402
+from normalworld.model import byte_products as products
+from normalworld.model.byte_attention import attend
+from normalworld.model.byte_kernels import ByteKernels
+from normalworld.model.byte_neighbours import ByteNeighbours
 
 HEADS, SIZE = 3, 64
 FLOATS, BYTES = Kernels(torch.empty(0)), ByteKernels(torch.empty(0))
@@ -27,11 +34,28 @@ def errors(found, exact):
     return (found - exact).norm(dim=2) / exact.norm(dim=2).mean()
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 16, 1), (2, 64, 70), (3, 384, 589)])
+def test_products_of_bytes_are_exact_at_the_ends_of_their_range(rows, depth, columns):
+    rng = np.random.default_rng(columns)
+    left = rng.choice(np.array([0, 1, 200, 255], np.uint8), (rows * products.ROWS, depth))
+    right = rng.choice(np.array([-128, -3, 0, 127], np.int8), (columns, depth))
+    packed = products.packed_transpose(right)
+    width = len(packed) * products.LANES
+    start, out = rng.integers(-999, 999, width, np.int32), np.empty((len(left), width), np.int32)
+    products.multiply(left, packed, start, out)
+    whole = np.pad(right, ((0, width - columns), (0, 0)))
+    assert np.array_equal(out, left.astype(int) @ whole.T + start)
+    assert np.array_equal(products.packed(right), products.packed_transpose(whole.T.copy()))
+
+
 def attended(query, key, value):
     qkv = torch.cat([query, key, value], dim=2)
+    centres = qkv.mean(1)
+    rows = torch.nn.functional.pad(qkv - centres[:, None], (0, 0, 0, 1), value=torch.nan)
+    found = attend(rows.numpy(), np.ones(rows.shape[:2], "f"), centres.numpy(), HEADS)
     heads = (part.unflatten(2, (HEADS, SIZE)).transpose(1, 2).double() for part in (query, key, value))
     exact = torch.nn.functional.scaled_dot_product_attention(*heads, scale=1.0)
-    return BYTES.attend(qkv, HEADS), exact.transpose(1, 2).flatten(2).float()
+    return torch.from_numpy(found), exact.transpose(1, 2).flatten(2).float()
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 17, 64, 589, 1025])
@@ -61,52 +85,89 @@ def test_attention_over_equal_tokens_gives_their_value():
     torch.testing.assert_close(attended(query, key, value)[0], value, atol=1e-4, rtol=0)
 
 
-def test_a_picture_does_not_feel_its_batch():
-    qkv = noise(2, 40, 3 * HEADS * SIZE) * torch.tensor([0.3, 30]).view(2, 1, 1)
-    assert torch.equal(BYTES.attend(qkv, HEADS)[:1], BYTES.attend(qkv[:1], HEADS))
+def layer(outputs, inputs, gain=1.0, seed=1):
+    return Linear(gain * noise(outputs, inputs, seed=seed) / inputs**0.5, noise(outputs, seed=seed + 1) / 4)
 
 
-def test_attention_reads_bfloat16_as_it_reads_float32():
-    qkv = noise(1, 40, 3 * HEADS * SIZE).bfloat16()
-    assert errors(BYTES.attend(qkv, HEADS), BYTES.attend(qkv.float(), HEADS)).max() < 0.01
+STEPS = {
+    "attention": lambda kernels, gain: kernels.attention(layer(384, 128, 0.3), layer(128, 128, gain, 3), 2),
+    "first": lambda kernels, gain: kernels.perceptron(layer(512, 128, gain), layer(128, 512), first=True),
+    "later": lambda kernels, gain: kernels.perceptron(layer(512, 128, gain), layer(128, 512), first=False),
+}
 
 
-@pytest.mark.parametrize("first", [False, True])
+def added(update, tokens):
+    tokens = tokens - tokens.mean(2, keepdim=True)
+    total = tokens.clone()
+    update(total)
+    return total - tokens
+
+
+@pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("gain", [0.5, 30])
-def test_the_perceptron_is_right_however_large_its_activations(first, gain):
-    widen = Linear(gain * noise(512, 128, seed=1) / 128**0.5, noise(512, seed=2) / 2)
-    narrow = Linear(noise(128, 512, seed=3) / 512**0.5, noise(128, seed=4) / 10)
-    tokens = noise(2, 30, 128)
-    tokens -= tokens.mean(2, keepdim=True)
-
-    def added(kernels):
-        (hidden, add), total = kernels.perceptron(widen, narrow, first=first), torch.zeros_like(tokens)
-        add(total, hidden(tokens))
-        return total
-
-    assert 0 < errors(added(BYTES), added(FLOATS)).max() < 0.04
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * bool(CPU.get("avx512_bf16"))])
+def test_each_step_is_right_however_large_its_activations(step, gain, dtype):
+    kernels = ByteKernels(torch.empty(0, dtype=dtype)), FLOATS
+    assert 0 < errors(*(added(STEPS[step](each, gain), noise(2, 30, 128)) for each in kernels)).max() < 0.04
 
 
-def test_rows_of_any_size_keep_their_own_precision():
-    layer, sizes = Linear(noise(32, 64), torch.zeros(32)), torch.tensor([0, 1e-6, 1, 1e6]).view(1, 4, 1)
-    rows, total = noise(1, 4, 64, seed=1) * sizes, torch.zeros(1, 4, 32)
-    BYTES.adding(layer)(total, rows)
-    exact = rows @ layer.weight.T
-    assert ((total - exact).norm(dim=2) <= 0.02 * exact.norm(dim=2) + 1e-12).all()
+@pytest.mark.parametrize("step", STEPS)
+def test_a_picture_does_not_feel_its_batch(step):
+    update, tokens = STEPS[step](BYTES, 1), noise(2, 40, 128) + 3 * noise(2, 1, 128, seed=5)
+    torch.testing.assert_close(added(update, tokens)[:1], added(update, tokens[:1]), atol=1e-4, rtol=0)
 
 
-def run_a_loop(cache):
-    """In a new process. Returns how often the cache spared it the compiling."""
-    variables = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": str(cache)}
+def test_what_tokens_share_does_not_drown_their_differences():
+    tokens = noise(1, 1, 128) + noise(1, 60, 128, seed=5) / 100
+    found, exact = (added(STEPS["first"](each, 1), tokens) for each in (BYTES, FLOATS))
+    assert errors(found.diff(dim=1), exact.diff(dim=1)).max() < 0.05
+
+
+@pytest.mark.parametrize(("patches", "count"), [(16, 1), (45, 8), (588, 3)])
+@pytest.mark.parametrize("offset", [0, -6])
+def test_the_bank_leaves_the_same_over_in_bytes(patches, count, offset):
+    """A query with an offset lies opposite to all of the bank, so that each of its logits is negative."""
+    step, weights = noise(384).abs() / 50 + 0.03, noise(2, count, seed=1).softmax(1)
+    levels = (20 * noise(2, count, patches, 384, seed=2) + 30).round().clamp(-127, 127).to(torch.int8)
+    query = levels[:, 0] * step + noise(2, patches, 384, seed=3) + offset
+    parts = levels, step, (levels * step).square().sum(3), weights
+    found, exact = ByteNeighbours(*parts), Neighbours(*parts)
+    torch.testing.assert_close(found.left_in_place(query), exact.left_in_place(query), atol=1e-4, rtol=0)
+    for pictures in {1, count}:
+        left = (each.left_anywhere(query[:, 3:], pictures) for each in (found, exact))
+        assert errors(*left).max() < 0.05
+
+
+def in_a_process(program, cache, **variables):
+    variables |= {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.skipif(not CPU.get("avx_vnni"), reason="the CPU has no AVX-VNNI")
+def test_attention_is_right_on_a_cpu_without_avx512(tmp_path):
     program = (
-        "import numpy as np; from normalworld.model.byte_loops import column_means as run; "
-        "means = np.empty(2, 'f'); run(np.eye(2, dtype='f'), means); print(*means, len(run.stats.cache_hits))"
+        f"import runpy; tests = runpy.run_path({__file__!r}); print(tests['products'].LANES); "
+        "tests['test_attention_is_right_for_any_number_of_tokens'](589, 0.4)"
     )
-    *means, hits = subprocess.check_output(
-        [sys.executable, "-c", program], env=os.environ | variables
-    ).split()
-    assert means == [b"0.5", b"0.5"]
-    return int(hits)
+    run = in_a_process(program, tmp_path, NUMBA_CPU_NAME="alderlake", NUMBA_CPU_FEATURES="+avxvnni,+fma")
+    assert (run.returncode, run.stdout) == (0, "8\n"), run.stderr
+
+
+def test_numba_set_to_another_cpu_gives_an_error_and_no_crash(tmp_path):
+    run = in_a_process("import normalworld.model.byte_products", tmp_path, NUMBA_CPU_NAME="generic")
+    assert "SettingsError: the precision int8 needs VNNI, which Numba is told not to use" in run.stderr
+
+
+def run_a_loop(cache, before=""):
+    """In a new process. Returns how often the cache spared it the compiling."""
+    program = (
+        "from normalworld.model.byte_products import aligned as run; "
+        "print(len(run(3)), len(run.stats.cache_hits))"
+    )
+    run = in_a_process(before + program, cache)
+    assert run.stdout.startswith("3 "), run.stderr
+    return int(run.stdout.split()[1])
 
 
 def test_the_loops_run_where_no_cache_can_be_written(tmp_path):
@@ -119,3 +180,11 @@ def test_a_cache_that_a_power_cut_has_emptied_is_made_anew(tmp_path):
     for path in tmp_path.rglob("*.nb?"):
         path.write_bytes(b"")
     assert [run_a_loop(tmp_path), run_a_loop(tmp_path)] == [0, 1]
+
+
+def test_a_loop_is_compiled_anew_when_an_upgrade_has_changed_one_in_another_file(tmp_path):
+    upgraded = (
+        "from pathlib import Path; read = Path.read_bytes; "
+        "Path.read_bytes = lambda path: read(path) + b'#' * (path.name == 'byte_softmax.py'); "
+    )
+    assert [run_a_loop(tmp_path), run_a_loop(tmp_path, upgraded)] == [0, 0]

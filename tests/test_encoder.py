@@ -10,7 +10,7 @@ from normalworld.errors import WeightsError
 from normalworld.images import Framing, decode
 from normalworld.model.encoder import Encoder
 from normalworld.model.engine import Engine
-from normalworld.model.kernels import Kernels
+from normalworld.model.kernels import attend
 from normalworld.model.weights import load_weights
 from normalworld.producers.simulated import PackingLine
 from normalworld.settings import Settings
@@ -44,23 +44,7 @@ def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_
         for encoder in (Encoder(weights), Encoder(weights, dtype=dtype, in_bytes=True))
     )
     assert not torch.equal(exact, rounded)
-    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > (
-        0.995 if dtype == torch.float32 else 0.99
-    )
-
-
-@pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no VNNI")
-def test_products_in_bytes_go_with_attention_in_floats_where_a_cpu_lacks_avx512(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx_vnni": True})
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
-    monkeypatch.setattr(torch, "_int_mm", None)
-    drawn = decode(PackingLine().picture(0), Framing(width=168, height=126, aspects=(1.3, 1.4)))
-    pixels, weights = torch.tensor(drawn).expand(2, -1, -1, -1), load_weights(SMALL, 3, None)
-    exact, rounded = (
-        encoder(pixels, encoder.positions(9, 12), (3,))[0]
-        for encoder in (Encoder(weights), Encoder(weights, in_bytes=True))
-    )
-    assert torch.cosine_similarity(exact, rounded, dim=2).mean() > 0.995
+    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > 0.995
 
 
 @pytest.mark.parametrize("sharpness", [0.1, 1, 30])
@@ -68,7 +52,7 @@ def test_attention_in_floats_is_exact_however_sharp(sharpness):
     qkv = torch.randn(2, 50, 3, 2, 64, generator=torch.Generator().manual_seed(0))
     qkv[:, :, 0] *= sharpness
     exact = torch.nn.functional.scaled_dot_product_attention(*qkv.double().permute(2, 0, 3, 1, 4), scale=1.0)
-    found = Kernels(torch.empty(0)).attend(qkv.flatten(2), 2)
+    found = attend(qkv.flatten(2), 2)
     torch.testing.assert_close(found, exact.transpose(1, 2).flatten(2).float(), atol=0.01, rtol=0)
 
 
