@@ -30,10 +30,10 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
     rate, found = live.false_reject_rate, standing.false_reject_rate
     needed = max(round(_LEAST_EXPECTED / rate), _LEAST_SCORES)
     if found is None or len(scores) < needed:
-        bursts = len(standing.scores) - len(scores)
+        others = len(standing.scores) - len(scores)
         return _unchanged(
             f"too little data: {len(scores)} scores by the live statistics, where {needed} are needed"
-            + f"; {bursts} more are of bursts of rejects or of a line at rest" * bool(bursts)
+            + f"; {others} more are of bursts of rejects, a line at rest or learned parts" * bool(others)
         )
     state = f"{len(scores):,} scores put false rejects at {found:.2%}, where {rate:.2%} was asked for"
     uncertainty = (rate * len(scores)) ** -0.5 * (_PROOF_TO_TIGHTEN if found < rate else 1)

@@ -1,6 +1,8 @@
 """A threshold for a false-reject rate, from scores of good pictures that the statistics had not seen."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,8 @@ _DRAWS = 20_000
 _STREAM_TAIL, _PAST_THRESHOLD = 60, 1.0
 _ROUNDS = 12
 _TIGHTEST = 5
+# Of new parts, a fortieth score below the lowest usual quantile. More than this share is no chance.
+_FAMILIAR_SHARE = 0.15
 
 
 class Calibration(NamedTuple):
@@ -65,6 +69,18 @@ def tightest(scores: Scores, rate: float) -> float:
     """The threshold that would reject these good parts at several times the rate."""
     rate = min(_TIGHTEST * rate, 0.5)
     return Tail.of_stream(scores, rate).threshold(rate)
+
+
+def of_new_parts(scores: Scores, usual: Sequence[float]) -> Scores:
+    """Without the scores of parts that pass the camera again, if there seem to be many.
+
+    A part that the statistics have learned scores far below the `usual` quantiles, which are of parts held
+    out. Half of all new parts lie above their median, so as many scores are kept below it as lie above.
+    """
+    if (scores < usual[0]).sum() <= _FAMILIAR_SHARE * len(scores):
+        return scores
+    new = 2 * int((scores > statistics.median(usual)).sum())
+    return scores[np.sort(np.argsort(-scores)[:new])]
 
 
 class Tail(NamedTuple):

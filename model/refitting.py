@@ -53,7 +53,9 @@ class Refitted(NamedTuple):
 def refit(parent: Model, material: Material) -> Refitted:
     card, features, anchors = parent.card, material.pictures.features, material.anchors
     groups, vouched = near_copies(features), anchors | material.confirmed
-    apart = (groups % _HELD_OUT_EVERY == 0) & ~torch.isin(groups, groups[vouched])
+    # Only samples serve the checks. The other pictures are few, and may be all that is left of a variant.
+    testable = torch.isin(groups, groups[material.sampled]) & ~torch.isin(groups, groups[vouched])
+    apart = testable & (groups % _HELD_OUT_EVERY == 0)
     good, calibrating = material.good & ~apart, material.sampled & ~apart
     distinct_sampled = len(groups[material.sampled].unique())
     some_anchors = torch.zeros_like(anchors)

@@ -16,8 +16,9 @@ from normalworld.images import to_jpeg
 from normalworld.jobs import approval, feedback, promotion
 from normalworld.jobs.promotion import Trial
 from normalworld.jobs.standing import Standing
-from normalworld.model.calibration import Tail
+from normalworld.model.calibration import Tail, of_new_parts
 from normalworld.model.encoder import Encoder
+from normalworld.model.measures import SHARES
 from normalworld.model.model import MODEL_FILES
 from normalworld.recipe import Recipe
 from normalworld.records import Feedback
@@ -184,6 +185,27 @@ def test_a_line_at_rest_does_not_tighten_the_threshold(line):
     assert line.job("refit").outcome == "unchanged"
 
 
+@pytest.mark.parametrize("learned", [0, 0.3, 0.7])
+def test_the_rate_is_that_of_new_parts_however_many_learned_ones_come_round_again(learned):
+    rng = np.random.default_rng(0)
+    new = rng.gumbel(0, 0.7, 20_000)
+    scores = new - rng.uniform(2, 8, len(new)) * (rng.random(len(new)) < learned)
+    kept = of_new_parts(scores, np.quantile(new, SHARES).tolist())
+    assert (new > Tail.of_stream(kept, 0.01).threshold(0.01)).mean() == pytest.approx(0.01, rel=0.25)
+    assert (len(kept) == len(scores)) == (not learned)
+
+
+def test_the_fitted_parts_on_a_loop_do_not_tighten_the_threshold(line):
+    rng, fitted = np.random.default_rng(0), [np.asarray(Image.open(io.BytesIO(p))) for p in PLATES.training()]
+    again = (fitted[number % len(fitted)] for number in range(300))
+    frames = [
+        to_jpeg(picture // 2 * 2 + rng.integers(2, size=picture.shape, dtype=np.uint8)) for picture in again
+    ]
+    line.decide(line.name, frames, first=0)
+    run = line.job("recalibrate")
+    assert (run.outcome, "learned parts" in run.reason) == ("unchanged", True), run.reason
+
+
 def test_a_line_can_be_set_to_wait_for_a_person_and_a_person_wins_a_race(dimmed):
     assert conclude(trial_of(dimmed, 0.1), lines={dimmed.name: {"promote": False}}).outcome == "held"
     trial = trial_of(dimmed, 0.1)
@@ -206,8 +228,8 @@ def test_labels_teach_a_variant_but_not_the_defect_marked_among_them_and_can_be_
     send(steady, 4000, 240, DIM)
     label(steady, send(steady, 5000, 1), "defective")
     assert steady.job("refit").outcome == "promoted"
-    # Other samples give 7 to 19, and a variant that is forgotten gives all 30.
-    assert rejects(steady, blue) < 24, "the variant was forgotten"
+    # Other samples give 1 to 8, and a variant that is forgotten gives all 30.
+    assert rejects(steady, blue) < 15, "the variant was forgotten"
 
     label(steady, confirmed, "none")
     assert steady.job("refit").outcome == "promoted"
