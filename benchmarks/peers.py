@@ -1,12 +1,15 @@
 """Time anomalib's models. `speed.py` runs this with the Python of an environment that has anomalib.
 
 Speed does not depend on the values of weights, so they are random, and each memory bank has the size that
-300 training pictures give it. Each figure is the best over several batch sizes. It prints one JSON object.
+300 training pictures give it. Each figure is the best over several batch sizes.
+
+It prints a line once it is ready. Then, for each line that it reads, it times all and prints a JSON object.
 """
 
 import argparse
 import io
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,6 +25,9 @@ from torch import Tensor, nn
 
 TRAINING_PICTURES = 300
 SECONDS = 2.0
+
+# Gives pictures a second.
+Timing = Callable[[], float]
 
 
 class ImageScore(nn.Module):
@@ -69,7 +75,7 @@ def in_openvino(model: nn.Module, example: Tensor) -> Callable[[Tensor], object]
     return lambda pixels: compiled(pixels.numpy())
 
 
-def on_cpu(peer: Any, picture: Path) -> dict[str, float]:
+def on_cpu(peer: Any, picture: Path) -> dict[str, Timing]:
     """From file to score."""
     model = ImageScore(peer.model).eval()
 
@@ -82,12 +88,12 @@ def on_cpu(peer: Any, picture: Path) -> dict[str, float]:
         return rate(lambda: run(load(count)), count)
 
     return {
-        "PyTorch": max(from_files(model, count) for count in (1, 4)),
-        "OpenVINO": from_files(in_openvino(model, load(1)), 1),
+        "PyTorch": lambda: max(from_files(model, count) for count in (1, 4)),
+        "OpenVINO": partial(from_files, in_openvino(model, load(1)), 1),
     }
 
 
-def on_gpu(peer: Any, picture: Path) -> dict[str, float]:
+def on_gpu(peer: Any, picture: Path) -> dict[str, Timing]:
     """From pixels on the card to scores on the host."""
     model = ImageScore(peer.model).eval().cuda()
     pixels = peer.pre_processor.transform(read_image(picture, as_tensor=True)).cuda()
@@ -96,10 +102,10 @@ def on_gpu(peer: Any, picture: Path) -> dict[str, float]:
         with torch.autocast("cuda", enabled=half):
             return model(batch).cpu()
 
-    return {
-        name: max(rate(partial(score, pixels.repeat(count, 1, 1, 1), half), count) for count in (16, 64))
-        for name, half in (("PyTorch", False), ("PyTorch, float16", True))
-    }
+    def best(half: bool) -> float:
+        return max(rate(partial(score, pixels.repeat(count, 1, 1, 1), half), count) for count in (16, 64))
+
+    return {"PyTorch": partial(best, False), "PyTorch, float16": partial(best, True)}
 
 
 def main() -> None:
@@ -109,12 +115,14 @@ def main() -> None:
     measure = on_gpu if torch.cuda.is_available() else on_cpu
     torch.backends.cudnn.benchmark = True
     with torch.no_grad():
-        rates = {
-            f"{name}, {form}": found
+        timings = {
+            f"{name}, {form}": timing
             for name, peer in build()
-            for form, found in measure(peer, picture).items()
+            for form, timing in measure(peer, picture).items()
         }
-    print(json.dumps(rates))
+        print("{}", flush=True)
+        for _ in sys.stdin:
+            print(json.dumps({name: timing() for name, timing in timings.items()}), flush=True)
 
 
 if __name__ == "__main__":

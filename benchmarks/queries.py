@@ -115,7 +115,7 @@ def build(root: Path, rows: int) -> None:
 
 def write_versions(root: Path, line: str) -> None:
     """The first through the store, and the others without the syncs that would take minutes."""
-    usual = [statistics.NormalDist().inv_cdf((rank + 0.5) / 20) for rank in range(20)]
+    usual = [round(statistics.NormalDist().inv_cdf((rank + 0.5) / 20), 5) for rank in range(20)]
     card = dict.fromkeys(columns.MODEL) | {"threshold": 2.33, "false_reject_rate": 0.01}
     data = json.dumps(card | {"usual": dict.fromkeys(MEASURES, usual)}, indent=2).encode()
     with Store(root) as store:

@@ -6,7 +6,6 @@ PYTHON is that of an environment with anomalib. The exit code is 1 if a target i
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ from bench import TRAINING_PICTURES, Bench, seconds
 from PIL import Image
 from refitting import refitting
 from reporting import Targets, table
+from side_by_side import side_by_side
 from stream import kafka
 
 from normalworld.api.inspector import Inspector
@@ -84,7 +84,7 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     )
 
 
-def stages(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
+def stages(bench: Bench, presets: list[PresetName], targets: Targets) -> None:
     timed = {preset: time_stages(bench, preset) for preset in presets}
     shares = {preset: found.least / found.encoder for preset, found in timed.items()}
     table(
@@ -115,7 +115,6 @@ def stages(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[st
         targets.at_most("`default`, a single picture on the card, ms", 1000 * timed["default"].alone, 1)
     elif "default" in timed:
         targets.at_least("`default`, encoder against the limit, %", 100 * shares["default"], 70)
-    return {preset: 1 / found.whole for preset, found in timed.items()}
 
 
 def plain_loop(bench: Bench, preset: PresetName, count: int) -> float:
@@ -150,7 +149,7 @@ def sustained(bench: Bench, preset: PresetName) -> float:
     return bench.inspect_rate(bench.line(preset), count)
 
 
-def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[str, float]:
+def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> None:
     rates: dict[str, float] = {}
     rows = []
     for preset in presets:
@@ -165,7 +164,14 @@ def worker(bench: Bench, presets: list[PresetName], targets: Targets) -> dict[st
             ["processes on one card", "a second"], ([str(n), f"{rate:,.0f}"] for n, rate in together.items())
         )
         targets.at_least("`default`, JPEG to stored verdict, a second", max(together.values()), 3000)
-    return rates
+
+
+def compared(bench: Bench, presets: list[PresetName]) -> dict[str, float]:
+    """The rates that the peers are held against. Those that come last are timed nearest to theirs."""
+    return {
+        preset: 1 / time_stages(bench, preset).whole if bench.on_gpu else sustained(bench, preset)
+        for preset in presets[::-1]
+    }
 
 
 def inputs(bench: Bench, presets: list[PresetName]) -> None:
@@ -177,38 +183,17 @@ def inputs(bench: Bench, presets: list[PresetName]) -> None:
     table(header, [[f"`{preset}`", *(rate(preset, *each) for each in INPUTS)] for preset in presets])
 
 
-def peers(bench: Bench, python: str, ours: dict[str, float], targets: Targets) -> None:
-    script = Path(__file__).with_name("peers.py")
-    output = subprocess.run([python, script, bench.files(1)[0]], check=True, stdout=subprocess.PIPE).stdout
-    theirs = json.loads(output.splitlines()[-1])
-    rows = (
-        [name, f"{rate:,.1f}", *(f"{own / rate:.2f}" for own in ours.values())]
-        for name, rate in theirs.items()
-    )
-    table(["anomalib", "pictures a second", *(f"`{preset}` against it" for preset in ours)], rows)
-    for preset, what, chosen in (
-        ("default", "PyTorch peer", [name for name in theirs if "PyTorch" in name]),
-        (
-            "default",
-            "PatchCore or AnomalyDINO",
-            [name for name in theirs if name.startswith(("Patch", "Anomaly"))],
-        ),
-        ("fast", "peer", list(theirs)),
-    ):
-        if preset in ours:
-            targets.at_least(
-                f"`{preset}` against the fastest {what}", ours[preset] / max(map(theirs.get, chosen)), 2
-            )
-
-
 def fitting(bench: Bench, targets: Targets) -> None:
     paths = bench.originals(TRAINING_PICTURES)
     bench.line("default")
-    start = time.perf_counter()
-    read_examples(bench.inspector.engine, Recipe(), paths)
-    encoded = time.perf_counter()
-    bench.inspector.fit("fitted", paths)
-    encoding, whole = encoded - start, time.perf_counter() - encoded
+    turns = []
+    for turn in range(3):
+        start = time.perf_counter()
+        read_examples(bench.inspector.engine, Recipe(), paths)
+        encoded = time.perf_counter()
+        bench.inspector.fit(f"fitted {turn}", paths)
+        turns.append((encoded - start, time.perf_counter() - encoded))
+    encoding, whole = np.median(turns, axis=0)
     print(
         f"`fit` on {len(paths)} pictures takes {whole:.1f} s; reading and encoding them, {encoding:.1f} s.\n"
     )
@@ -235,7 +220,7 @@ def main() -> None:
     parts = ["stages", "worker", "inputs", "fit", "refit", "start", "kafka"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peers", metavar="PYTHON")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="*", choices=parts, default=parts)
     parser.add_argument(
         "--presets", nargs="+", choices=get_args(PresetName), default=list(get_args(PresetName))
     )
@@ -245,10 +230,13 @@ def main() -> None:
         Inspector(load_settings(store=Path(scratch, "store"))) as inspector,
     ):
         bench = Bench(inspector, Path(scratch))
-        on_device = stages(bench, asked.presets, targets) if "stages" in asked.only else {}
-        from_files = worker(bench, asked.presets, targets) if "worker" in asked.only else {}
+        if "stages" in asked.only:
+            stages(bench, asked.presets, targets)
+        if "worker" in asked.only:
+            worker(bench, asked.presets, targets)
         if asked.peers:
-            peers(bench, asked.peers, on_device if bench.on_gpu else from_files, targets)
+            ours = partial(compared, bench, [preset for preset in asked.presets if preset != "paper"])
+            side_by_side(asked.peers, bench.files(1)[0], ours, 1 if bench.on_gpu else 5, targets)
         if "inputs" in asked.only:
             inputs(bench, asked.presets)
         if "fit" in asked.only:

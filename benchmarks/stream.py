@@ -75,10 +75,16 @@ def kafka(bench: Bench, targets: Targets) -> None:
             transport.reader(from_start=False) as reader,
         ):
             _round_trip(sender, reader, bench.images([line], 60))
-            in_process = bench.inspect_rate(line, count)
-            rate = count / _round_trip(sender, reader, bench.images([line], count))
-            latencies, alones = [], []
             # In turns, since a shared machine's speed wanders.
+            turns = [
+                (
+                    bench.inspect_rate(line, count),
+                    count / _round_trip(sender, reader, bench.images([line], count)),
+                )
+                for _ in range(3)
+            ]
+            in_process, rate = np.median(turns, axis=0)
+            latencies, alones = [], []
             for image in bench.images([line], 300):
                 time.sleep(0.02)
                 start = time.perf_counter()

@@ -134,4 +134,6 @@ class Encoder:
             if number in layers:
                 # As `normalise`, in a quarter of the time.
                 mean.addcdiv_(tokens, torch.linalg.vector_norm(tokens, dim=2, keepdim=True), value=share)
-        return self._finish(mean[:, 1:].to(dtype)), self._finish(normalise(tokens[:, 0]).to(dtype))
+        return self._finish(mean[:, 1:].to(dtype).contiguous()), self._finish(
+            normalise(tokens[:, 0]).to(dtype)
+        )

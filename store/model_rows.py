@@ -34,7 +34,7 @@ class ModelRows:
             yield from self._activations(line)
 
     def baselines(self) -> Iterator[Row]:
-        for line in self._models.lines():
+        for line in self._models.running_lines():
             approved = [row["baseline_version"] for row in self._last_of_baselines(line)]
             for version in sorted(approved):
                 for measure, usual in self.card(line, version).get("usual", {}).items():
