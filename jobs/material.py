@@ -10,7 +10,7 @@ from normalworld.jobs.pictures import recent_set, stored_set
 from normalworld.jobs.promotion import leapt
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.model.calibration import NEAR_MISS
-from normalworld.model.features import Encoded, evenly, most_varied
+from normalworld.model.features import Encoded, Selection, evenly, most_varied
 from normalworld.model.fitting import Examples
 from normalworld.model.refitting import Material
 from normalworld.model.yardstick import Reading
@@ -101,8 +101,7 @@ def gather(standing: Standing, keys: list[str], *, relabelled: bool) -> tuple[Ma
 
 def _among(pictures: Encoded, defects: Encoded) -> Tensor:
     """By content, since the fit's pictures have no keys, and one picture may come under several ids."""
-    centre = pictures.own_centre()
-    distances = torch.cdist(defects.keys(centre), pictures.keys(centre))
+    distances = torch.cdist(*Selection.of(defects, pictures).own_keys().tensor_split([len(defects)]))
     return (distances < _SAME * distances.median(1, keepdim=True).values).any(0).cpu()
 
 
@@ -110,6 +109,5 @@ def to_store(material: Material, learned: Tensor) -> Examples:
     """The good pictures that add most to the fit's own, so that each variant keeps some."""
     good = learned | material.anchors | material.confirmed
     fitted = material.eras[good] == _ERAS["fitted"]
-    features = material.pictures.features.some(good)
-    chosen = most_varied(features.keys(features.own_centre()), _STORED, fitted)
+    chosen = most_varied(material.pictures.features.some(good).own_keys(), _STORED, fitted)
     return material.pictures.only(good.nonzero()[:, 0][chosen if len(chosen) else torch.arange(1)])

@@ -109,7 +109,9 @@ class Standing:
             and (each > self.live.threshold).mean() <= most
             and np.median(np.abs(np.diff(each))) > _STILL * self.live.spread
         )
-        return of_new_parts(np.concatenate([np.empty(0), *calm]), self.live.usual["score"])
+        scores, usual = np.concatenate([np.empty(0), *calm]), self.live.usual["score"]
+        # Fewer pictures tell too little of how low a new part may score.
+        return of_new_parts(scores, usual) if self.live.distinct_pictures >= len(usual) else scores
 
     @cached_property
     def false_reject_rate(self) -> float | None:

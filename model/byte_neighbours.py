@@ -16,6 +16,8 @@ _SPAN = 2048
 
 
 class ByteNeighbours(Neighbours):
+    """Its `levels` are int8."""
+
     def _mean(self) -> Tensor:
         return torch.from_numpy(_means(self.levels.flatten(2).numpy(), self.weights.numpy())).to(
             self.step.dtype
@@ -23,7 +25,7 @@ class ByteNeighbours(Neighbours):
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         means, scales = torch.empty(query.shape), np.ones(bias.shape[1], float32)
-        parts = query.float(), self.levels.flatten(1, 2)[:, : len(scales)], bias, means
+        parts = query.float(), self.levels.flatten(1, 2), bias, means
         for queries, pool, offsets, mean in zip(*(part.numpy() for part in parts), strict=True):
             weigh(queries, pool, scales, offsets, pool, mean)
         return means.to(query.dtype)

@@ -37,8 +37,8 @@ def weigh(
     queries: Floats, keys: SignedBytes, scales: Floats, bias: Floats, values: SignedBytes, means: Floats
 ) -> None:
     """`means` becomes softmax(queries @ keys.T * scales + bias) @ values."""
-    if keys.shape[1] % 16:
-        raise ValueError("int8 needs heads and tokens whose channels are a multiple of 16")
+    if not len(keys) or keys.shape[1] % 16:
+        raise ValueError("int8 needs one key or more, whose channels are a multiple of 16")
     columns, pool = packed_transpose(keys), packed(values)
     size, width = keys.shape[1], len(columns) * LANES
     start, by_key = aligned(width), aligned(3 * width).view(float32).reshape(3, width)

@@ -24,8 +24,9 @@ _DRAWS = 20_000
 _STREAM_TAIL, _PAST_THRESHOLD = 60, 1.0
 _ROUNDS = 12
 _TIGHTEST = 5
-# Of new parts, a fortieth score below the lowest usual quantile. More than this share is no chance.
-_FAMILIAR_SHARE = 0.15
+# Of new parts, a fortieth score below the lowest usual quantile. Learned ones are suspected from this share
+# on, if the middle three quarters of the scores are also so much wider than usual.
+_LOW_SHARE, _STRETCHED = 0.15, 1.25
 
 
 class Calibration(NamedTuple):
@@ -72,12 +73,17 @@ def tightest(scores: Scores, rate: float) -> float:
 
 
 def of_new_parts(scores: Scores, usual: Sequence[float]) -> Scores:
-    """Without the scores of parts that pass the camera again, if there seem to be many.
+    """Without the scores of parts that the statistics have learned, and that pass the camera again.
 
-    A part that the statistics have learned scores far below the `usual` quantiles, which are of parts held
-    out. Half of all new parts lie above their median, so as many scores are kept below it as lie above.
+    `usual` has 20 quantiles of parts held out. In the same light, a learned part scores far below them all.
+    In other light such parts only stretch the scores downwards, where a fall of all scores would keep their
+    width. Half of all new parts lie above the usual median, so then as many are kept below it as lie above.
     """
-    if (scores < usual[0]).sum() <= _FAMILIAR_SHARE * len(scores):
+    width = usual[-3] - usual[2]
+    scores = scores[scores > usual[0] - width]
+    if (scores < usual[0]).sum() <= _LOW_SHARE * len(scores):
+        return scores
+    if np.ptp(np.quantile(scores, [1 / 8, 7 / 8])) < _STRETCHED * width:
         return scores
     new = 2 * int((scores > statistics.median(usual)).sum())
     return scores[np.sort(np.argsort(-scores)[:new])]

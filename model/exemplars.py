@@ -37,8 +37,8 @@ _SMOOTHING = 0.4
 # The shares of the patches that the two energies average.
 _EXEMPLAR_SHARE = 0.01
 _MEMORY_SHARE = 0.005
-# So many pictures pick out this share of the patches, which `memory` then compares with all the neighbours.
-_ROUGH_NEIGHBOURS, _SUSPECT_SHARE, _LEAST_SUSPECTS = 1, 0.1, 32
+# `memory` looks only at this share of the patches.
+_SUSPECT_SHARE, _LEAST_SUSPECTS = 0.1, 32
 
 
 def _detail(good: Encoded) -> Tensor:
@@ -229,18 +229,17 @@ class Exemplars(Term):
         query = _project(features.tokens, self.centre, self.matching)
         near = self._neighbours(*nearest(distances), features)
         in_place = self._heat(near.left_in_place(query), 0) * self.importance
-        # `memory` rests on a few patches. Those that the very nearest pictures explain are not among them.
-        rough = self._heat(near.left_anywhere(query, _ROUGH_NEIGHBOURS), 1) * self.importance
-        rough_suspects, suspects = rough.topk(_count(rough, _SUSPECT_SHARE, _LEAST_SUSPECTS))
+        # `memory` rests on a few patches. One that is like no other is also unlike those in its place.
+        out_of_place, suspects = in_place.topk(_count(in_place, _SUSPECT_SHARE, _LEAST_SUSPECTS))
         leftovers = near.left_anywhere(query.take_along_dim(suspects[..., None], 1))
         exact = self._heat(leftovers, 1) * self.importance[suspects]
         # The others' heat only shades the picture, and falls as that of the suspects did.
-        fall = exact.sum(1, keepdim=True) / (rough_suspects.sum(1, keepdim=True) + 1e-12)
+        fall = exact.sum(1, keepdim=True) / (out_of_place.sum(1, keepdim=True) + 1e-12)
         smooth = _smoothed(in_place, features.grid)
         return {
             "exemplar": Evidence(_worst(smooth, _count(smooth, _EXEMPLAR_SHARE)), smooth),
             "memory": Evidence(
-                _worst(exact, _count(rough, _MEMORY_SHARE)), (rough * fall).scatter(1, suspects, exact)
+                _worst(exact, _count(in_place, _MEMORY_SHARE)), (in_place * fall).scatter(1, suspects, exact)
             ),
         }
 
@@ -250,10 +249,10 @@ class Exemplars(Term):
         return lengths.square() / whitened.shape[2]
 
     def _neighbours(self, index: Tensor, weights: Tensor, like: Features) -> Neighbours:
-        kind = Neighbours
+        levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
+        step, norms = self.step.to(like.tokens.dtype), self.bank_norms[index]
         if like.in_bytes:
             from normalworld.model.byte_neighbours import ByteNeighbours  # Nothing else waits for Numba.
 
-            kind = ByteNeighbours
-        levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
-        return kind(levels, self.step.to(like.tokens.dtype), self.bank_norms[index], weights)
+            return ByteNeighbours(levels, step, norms, weights)
+        return Neighbours(levels.to(step.dtype), step, norms, weights)

@@ -44,9 +44,9 @@ class Encoded(ABC):
         batches = self.batches(_FEW if centre.is_cpu else 64)
         return torch.cat([(batch.coarse(_KEY_GRID) - centre).flatten(1) for batch in batches])
 
-    def own_centre(self) -> Tensor:
-        """A centre for keys by which these pictures are compared with each other."""
-        return self[:1].tokens[0].float().mean(0)
+    def own_keys(self) -> Tensor:
+        """Keys by which these pictures can be compared with each other."""
+        return self.keys(self[:1].tokens[0].float().mean(0))
 
 
 @dataclass(frozen=True)

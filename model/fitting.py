@@ -145,7 +145,7 @@ def _choose_anchors(good: Encoded, allowed: Tensor) -> Tensor:
     numbers = allowed.nonzero()[:, 0]
     if len(numbers) <= _EVEN_ANCHORS + _VARIED_ANCHORS:
         return numbers
-    varied = most_varied(good.keys(good.own_centre())[numbers], _VARIED_ANCHORS)
+    varied = most_varied(good.own_keys()[numbers], _VARIED_ANCHORS)
     return numbers[torch.cat([evenly(len(numbers), _EVEN_ANCHORS), varied]).unique()]
 
 

@@ -1,7 +1,6 @@
 """The good pictures most like a given one, and what they leave unexplained of its patches."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +13,8 @@ _TEMPERATURE = 140.0
 
 def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
     """The nearest pictures and their weights, which fade to 0 at the next one, so that no score jumps."""
+    if distances.shape[1] == 1:
+        return torch.zeros_like(distances, dtype=torch.long), torch.ones_like(distances)
     near, index = distances.topk(min(_NEIGHBOURS + 1, distances.shape[1]), largest=False)
     margin = near[:, -1:] - near[:, :-1] + 1e-6
     return index[:, :-1], functional.normalize(margin, p=1)
@@ -23,7 +24,7 @@ def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
 class Neighbours:
     """The nearest comes first. Queries and leftovers are (batch, patch, channel), as precise as `step`."""
 
-    levels: Tensor  # batch, neighbour, patch, channel; int8, in units of `step`
+    levels: Tensor  # batch, neighbour, patch, channel; in units of `step`
     step: Tensor  # channel
     norms: Tensor  # batch, neighbour, patch; squared
     weights: Tensor  # batch, neighbour
@@ -32,22 +33,17 @@ class Neighbours:
         """Each patch less the mean of those in its place."""
         return query.addcmul(self._mean().view_as(query), self.step, value=-1)
 
-    def left_anywhere(self, query: Tensor, count: int = _NEIGHBOURS) -> Tensor:
-        """Any patches, each less the mean of those most like it in so many of the pictures."""
+    def left_anywhere(self, query: Tensor) -> Tensor:
+        """Any patches, each less the mean of those most like it."""
         # A softmax over minus the squared distances: the query's own norm cancels, the bank's is a bias.
-        bias = self.weights[:, :count].log()[..., None] - self.norms[:, :count] / _TEMPERATURE
+        bias = self.weights.log()[..., None] - self.norms / _TEMPERATURE
         bias = (bias - bias.mean((1, 2), keepdim=True)).flatten(1)
         expected = self._weigh(query * (self.step * (2 / _TEMPERATURE)), bias)
         return query.addcmul(expected, self.step, value=-1)
 
-    @cached_property
-    def _floats(self) -> Tensor:
-        return self.levels.to(self.step.dtype)
-
     def _mean(self) -> Tensor:
-        return self.weights[:, None].to(self.step.dtype) @ self._floats.flatten(2)
+        return self.weights[:, None].to(self.step.dtype) @ self.levels.flatten(2)
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
-        """The softmax-weighted means of as many of the first patches as `bias` has."""
-        pool = self._floats.flatten(1, 2)[:, : bias.shape[1]]
+        pool = self.levels.flatten(1, 2)
         return torch.baddbmm(bias[:, None].to(query.dtype), query, pool.mT).softmax(2) @ pool

@@ -130,12 +130,10 @@ def test_the_bank_leaves_the_same_over_in_bytes(patches, count, offset):
     step, weights = noise(384).abs() / 50 + 0.03, noise(2, count, seed=1).softmax(1)
     levels = (20 * noise(2, count, patches, 384, seed=2) + 30).round().clamp(-127, 127).to(torch.int8)
     query = levels[:, 0] * step + noise(2, patches, 384, seed=3) + offset
-    parts = levels, step, (levels * step).square().sum(3), weights
-    found, exact = ByteNeighbours(*parts), Neighbours(*parts)
+    parts = step, (levels * step).square().sum(3), weights
+    found, exact = ByteNeighbours(levels, *parts), Neighbours(levels.float(), *parts)
     torch.testing.assert_close(found.left_in_place(query), exact.left_in_place(query), atol=1e-4, rtol=0)
-    for pictures in {1, count}:
-        left = (each.left_anywhere(query[:, 3:], pictures) for each in (found, exact))
-        assert errors(*left).max() < 0.05
+    assert errors(*(each.left_anywhere(query[:, 3:]) for each in (found, exact))).max() < 0.05
 
 
 def in_a_process(program, cache, **variables):

@@ -195,6 +195,12 @@ def test_the_rate_is_that_of_new_parts_however_many_learned_ones_come_round_agai
     assert (len(kept) == len(scores)) == (not learned)
 
 
+@pytest.mark.parametrize("fall", [1, 1.8])
+def test_a_fall_of_all_scores_is_not_taken_for_learned_parts(fall):
+    scores = np.random.default_rng(0).normal(0, 1, 6000)
+    assert len(of_new_parts(scores - fall, np.quantile(scores, SHARES).tolist())) > 0.99 * len(scores)
+
+
 def test_the_fitted_parts_on_a_loop_do_not_tighten_the_threshold(line):
     rng, fitted = np.random.default_rng(0), [np.asarray(Image.open(io.BytesIO(p))) for p in PLATES.training()]
     again = (fitted[number % len(fitted)] for number in range(300))
