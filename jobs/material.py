@@ -101,7 +101,8 @@ def gather(standing: Standing, keys: list[str], *, relabelled: bool) -> tuple[Ma
 
 def _among(pictures: Encoded, defects: Encoded) -> Tensor:
     """By content, since the fit's pictures have no keys, and one picture may come under several ids."""
-    distances = torch.cdist(*Selection.of(defects, pictures).own_keys().tensor_split([len(defects)]))
+    keys = Selection.of(defects, pictures).own_keys()
+    distances = torch.cdist(keys[: len(defects)], keys[len(defects) :])
     return (distances < _SAME * distances.median(1, keepdim=True).values).any(0).cpu()
 
 

@@ -11,7 +11,17 @@ from torch import Tensor
 from normalworld.model import byte_loops as loops
 from normalworld.model.byte_attention import attend
 from normalworld.model.byte_products import MIDDLE, Bytes
-from normalworld.model.kernels import NORM_EPSILON, TYPICAL_ROWS, Dense, Kernels, Linear, Update, then
+from normalworld.model.kernels import (
+    NORM_EPSILON,
+    PIXEL_CENTRE,
+    TYPICAL_ROWS,
+    Dense,
+    Embedding,
+    Kernels,
+    Linear,
+    Update,
+    then,
+)
 
 # GELU and a layer without its bias. It gives rows, and a scale for each.
 _Narrowing = Callable[[loops.Scaled], tuple[loops.Reals, loops.Floats]]
@@ -23,6 +33,17 @@ class ByteKernels(Kernels):
     def __init__(self, like: Tensor) -> None:
         super().__init__(like)
         self.held = torch.float32
+
+    def embedding(self, layer: Linear) -> Embedding:
+        product, bias = _Product(layer, self.like, PIXEL_CENTRE, _round_by_colour), layer.bias.numpy()[None]
+
+        def embed(tokens: Tensor, patches: Tensor) -> None:
+            ones = np.ones((1, patches.shape[1]), np.float32)
+            # Without their class tokens, only each picture's own rows lie side by side.
+            for rows, products in zip(tokens.numpy(), product(patches.numpy()), strict=True):
+                loops.add_scaled(rows[None], products[None], ones, bias)
+
+        return embed
 
     def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
         project, join = _Product(qkv, self.like), _Product(mix, self.like)
@@ -66,13 +87,25 @@ class ByteKernels(Kernels):
         return narrow
 
 
+def _round_by_colour(weight: Tensor) -> Tensor:
+    """Each error is carried to the next pixel. Neighbours are alike, so little of it reaches the product."""
+    sums = weight.unflatten(1, (-1, 3)).cumsum(1).round()
+    return sums.diff(dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-127, 127)
+
+
 class _Product:
     """A linear layer, for bytes whose level `zero` stands for 0."""
 
-    def __init__(self, layer: Linear, like: Tensor, zero: int = MIDDLE) -> None:
+    def __init__(
+        self,
+        layer: Linear,
+        like: Tensor,
+        zero: int = MIDDLE,
+        rounded: Callable[[Tensor], Tensor] = torch.round,
+    ) -> None:
         weight, self._bias, self._dtype = layer.weight, layer.bias.numpy(), like.dtype
         self._steps = weight.abs().amax(1).clamp(min=1e-12) / 127
-        levels = (weight / self._steps[:, None]).round().to(torch.int8)
+        levels = rounded(weight / self._steps[:, None]).to(torch.int8)
         self._weight = torch.ops.onednn.qlinear_prepack(levels, [TYPICAL_ROWS, weight.shape[1]])
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
         # This takes the zero off, which spares oneDNN doing so for each product.

@@ -95,6 +95,17 @@ def round_rows(rows: Floats, gains: Floats, centre: Floats, levels: Bytes, scale
 
 
 @compiled
+def _gain(rows: Floats, row: int, epsilon: float) -> float32:
+    """What normalises the row, or 1 without an `epsilon`."""
+    if not epsilon:
+        return float32(1)
+    squares = float32(0)
+    for c in range(rows.shape[1]):
+        squares += rows[row, c] * rows[row, c]
+    return float32(1 / np.sqrt(squares / float32(rows.shape[1]) + float32(epsilon)))
+
+
+@compiled
 def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
     """Each picture's tokens less their centre, and the centre as a last row.
 
@@ -107,20 +118,18 @@ def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
     some = range(count // 2 % _STRIDE, count, _STRIDE)
     for picture in range(batch):
         own = rows[picture]
-        for r in range(count if epsilon else 0):
-            squares = float32(0)
-            for c in range(channels):
-                squares += own[r, c] * own[r, c]
-            gains[r] = float32(1) / np.sqrt(squares / float32(channels) + float32(epsilon))
         centre[:] = 0
         for r in some:
+            share = _gain(own, r, epsilon) * float32(1 / len(some))
             for c in range(channels):
-                centre[0, c] += own[r, c] * gains[r] * float32(1 / len(some))
+                centre[0, c] += own[r, c] * share
         round_rows(centre, one, zeros, levels[picture, count:], scales[picture, count:])
         for c in range(channels):
             centre[0, c] = (float32(levels[picture, count, c]) - MIDDLE) * scales[picture, count]
         for first in range(0, count, _CACHED_ROWS):
             part = slice(first, min(first + _CACHED_ROWS, count))
+            for r in range(first, part.stop):
+                gains[r] = _gain(own, r, epsilon)
             round_rows(own[part], gains[part], centre[0], levels[picture, part], scales[picture, part])
     return levels, scales
 

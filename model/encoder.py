@@ -13,17 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import Dense, Kernels, Linear, normalise
+from normalworld.model.kernels import PIXEL_CENTRE, Dense, Kernels, Linear, normalise
 from normalworld.model.weights import Weights
 
 PATCH = 14
 # The ImageNet statistics that DINOv2 was trained with.
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
 _PIXEL_STD = (0.229, 0.224, 0.225)
-# Pixels less this are whole numbers from -128 to 127, which bfloat16 holds exactly.
-_PIXEL_CENTRE = 128
-# A patch has 588 values, and the fast kernels of a GPU want a multiple of 8.
-_PADDING = (0, 4)
 
 
 def _basis(channels: int, *, turned: bool) -> Tensor:
@@ -101,10 +97,8 @@ class Encoder:
                 f"the weights are no DINOv2 of {weights.depth} layers: {missing} is missing"
             ) from None
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
-        bias = bias + (kernel * (_PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
-        # Scaled by 128 / 255, not 1 / 255: smaller weights would underflow in float16.
-        kernel = functional.pad(kernel.flatten(1), _PADDING) * (_PIXEL_CENTRE / 255)
-        self._embed = Dense(Linear(basis @ kernel, basis @ bias), like)
+        bias = bias + (kernel * (PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
+        self._embed = kernels.embedding(Linear(basis @ kernel.flatten(1) / 255, basis @ bias))
         self._finish = Dense(Linear(scale[:, None] * basis.T, shift), like)
         self.digest = weights.digest()
         if in_bytes:
@@ -125,9 +119,8 @@ class Encoder:
         """Bytes (batch, height, width, 3) to the mean of the layers' patches, and the last class token."""
         (batch, height, width, _), dtype = pixels.shape, self._like.dtype
         patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
-        patches = functional.pad(patches.reshape(batch, -1, PATCH * PATCH * 3), _PADDING)
         tokens = positions.repeat(batch, 1, 1)
-        tokens[:, 1:] += self._embed(patches.to(dtype).div_(_PIXEL_CENTRE).sub_(1))
+        self._embed(tokens[:, 1:], patches.reshape(batch, -1, PATCH * PATCH * 3))
         mean, share = torch.zeros_like(tokens), math.sqrt(tokens.shape[2]) / len(layers)
         for number, block in enumerate(self.blocks[: max(layers)], start=1):
             block.update(tokens)

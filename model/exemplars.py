@@ -231,7 +231,7 @@ class Exemplars(Term):
         in_place = self._heat(near.left_in_place(query), 0) * self.importance
         # `memory` rests on a few patches. One that is like no other is also unlike those in its place.
         out_of_place, suspects = in_place.topk(_count(in_place, _SUSPECT_SHARE, _LEAST_SUSPECTS))
-        leftovers = near.left_anywhere(query.take_along_dim(suspects[..., None], 1))
+        leftovers = near.left_anywhere(query.gather(1, suspects[..., None].expand(-1, -1, query.shape[2])))
         exact = self._heat(leftovers, 1) * self.importance[suspects]
         # The others' heat only shades the picture, and falls as that of the suspects did.
         fall = exact.sum(1, keepdim=True) / (out_of_place.sum(1, keepdim=True) + 1e-12)

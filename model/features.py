@@ -149,13 +149,15 @@ def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) ->
 def contrast(pixels: Tensor) -> Tensor:
     """How much each pixel's green differs from that to its right and below: (batch, height, width)."""
     green = pixels[..., 1].float()
-    steps = (green[:, 1:, :-1] - green[:, :-1, :-1]).abs() + (green[:, :-1, 1:] - green[:, :-1, :-1]).abs()
+    own = green[:, :-1, :-1]
+    steps = (green[:, 1:, :-1] - own).abs_().add_((green[:, :-1, 1:] - own).abs_())
     return functional.pad(steps, (0, 1, 0, 1))
 
 
 def exposure(pixels: Tensor) -> dict[str, Tensor]:
     """Each picture's mean grey level, from 0 to 1, and its contrast between neighbouring pixels."""
     return {
-        "brightness": pixels[:, ::2, ::2].float().mean((1, 2, 3)) / 255,
+        # Of every other row and column. Rows lie side by side in memory, so they come first.
+        "brightness": pixels[:, ::2].float().mean(1)[:, ::2].mean((1, 2)) / 255,
         "sharpness": contrast(pixels).mean((1, 2)) / 255,
     }

@@ -17,9 +17,15 @@ _MOST_PLAIN_TOKENS = 1400
 _LOGIT_SHIFT = 72.0
 # Up to this, a sigmoid is an exponential, within bfloat16's rounding.
 _MOST_SIGMOID = 2**-8
+# Pixels less this are whole numbers from -128 to 127, which bfloat16 holds exactly.
+PIXEL_CENTRE = 128
+# A patch has 588 values, and the fast kernels of a GPU want a multiple of 8.
+_PADDING = (0, 4)
 
 # Adds what it makes of the tokens to them.
 Update = Callable[[Tensor], object]
+# Adds to the tokens what it makes of their patches of bytes.
+Embedding = Callable[[Tensor, Tensor], object]
 
 
 class Linear(NamedTuple):
@@ -60,6 +66,14 @@ class Kernels:
         self.like = like
         # The precision of the tokens between the steps.
         self.held = like.dtype
+
+    def embedding(self, layer: Linear) -> Embedding:
+        """The layer takes a patch's pixels less `PIXEL_CENTRE`, with each one's colours side by side."""
+        # The pixels are scaled down and the weights up: smaller ones would underflow in float16.
+        dense = Dense(layer._replace(weight=functional.pad(layer.weight, _PADDING) * PIXEL_CENTRE), self.like)
+        return lambda tokens, patches: tokens.add_(
+            dense(functional.pad(patches, _PADDING).to(self.like.dtype).div_(PIXEL_CENTRE).sub_(1))
+        )
 
     def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
         """`normalise`, a layer, `attend` and a layer."""
