@@ -90,7 +90,7 @@ class ByteKernels(Kernels):
 def _round_by_colour(weight: Tensor) -> Tensor:
     """Each error is carried to the next pixel. Neighbours are alike, so little of it reaches the product."""
     sums = weight.unflatten(1, (-1, 3)).cumsum(1).round()
-    return sums.diff(dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-127, 127)
+    return torch.diff(sums, dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-127, 127)
 
 
 class _Product:

@@ -123,6 +123,18 @@ def test_what_tokens_share_does_not_drown_their_differences():
     assert errors(found.diff(dim=1), exact.diff(dim=1)).max() < 0.05
 
 
+@pytest.mark.parametrize("level", [0, 60, 250])
+def test_a_plain_patch_keeps_its_faint_texture_however_light_it_is(level):
+    weight = noise(128, 196, 3, seed=1)
+    edges = Linear((weight - weight.mean(1, keepdim=True)).flatten(1), noise(128, seed=2))
+    patches = (level + 2 + noise(2, 9, 588).clamp(-2, 2)).round().byte()
+    found, exact = torch.zeros(2, 2, 10, 128)
+    BYTES.embedding(edges)(found[:, 1:], patches)
+    FLOATS.embedding(edges)(exact[:, 1:], patches)
+    assert not found[:, 0].any()
+    assert 0 < errors(found, exact).max() < 0.03
+
+
 @pytest.mark.parametrize(("patches", "count"), [(16, 1), (45, 8), (588, 3)])
 @pytest.mark.parametrize("offset", [0, -6])
 def test_the_bank_leaves_the_same_over_in_bytes(patches, count, offset):
