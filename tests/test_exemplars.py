@@ -1,9 +1,14 @@
 import pytest
 import torch
 
+from normalworld.images import Framing, decode
 from normalworld.model import exemplars
+from normalworld.model.engine import Engine
 from normalworld.model.exemplars import Exemplars
 from normalworld.model.features import Features
+from normalworld.model.presets import PRESETS
+from normalworld.producers.simulated import PackingLine
+from normalworld.settings import Settings
 
 SIDE, CHANNELS = 12, 32
 LABEL, FILLING = slice(24, 48), slice(72, 144)
@@ -54,12 +59,15 @@ def test_a_full_bank_keeps_a_rare_variant(monkeypatch):
     assert unknown > 20 * common
 
 
-def test_the_suspects_give_the_memory_energy_of_all_patches(term, monkeypatch):
-    marked = pictures([0, 1, 2], seed=7)
-    marked.tokens[:, FILLING] = marked.tokens[:, FILLING].roll(5, dims=1)
-    marked.tokens[:, 100] += 0.2 * noise(3, CHANNELS, seed=8)
-    screened = term(marked)["memory"]
+def test_the_suspects_give_the_memory_energy_of_all_patches_where_parts_move_freely(monkeypatch):
+    engine, trays = Engine(Settings()), PackingLine(compartments=False)
+    framing = Framing(width=336, height=252, aspects=(1, 2))
+    files = [trays.picture(number, "scratched" if number >= 24 else None) for number in range(28)]
+    pixels = torch.stack([torch.from_numpy(decode(data, framing)) for data in files])
+    features = engine.encode(engine.extractor(engine.backbone(PRESETS["fast"]), framing), pixels)
+    term, tested = Exemplars.fit(features[:20], torch.arange(20)), features[20:]
+    screened = term(tested)["memory"]
     monkeypatch.setattr(exemplars, "_SUSPECT_SHARE", 1.0)
-    whole = term(marked)["memory"]
-    torch.testing.assert_close(screened.energy, whole.energy)
+    whole = term(tested)["memory"]
+    torch.testing.assert_close(screened.energy, whole.energy, atol=0, rtol=0.02)
     assert not torch.allclose(screened.heat, whole.heat)

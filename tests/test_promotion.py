@@ -266,14 +266,14 @@ def test_a_new_fit_learns_nothing_from_the_samples_of_the_old_one(dimmed, tmp_pa
     assert {dimmed.job(job).reason[:15] for job in ("refit", "recalibrate", "drift")} == {"too little data"}
 
 
-@pytest.mark.parametrize(("count", "marked", "reason"), [(3, 0, "every picture"), (1, 1, "1 different")])
-def test_labels_that_leave_one_good_picture_or_none_change_nothing(line, tmp_path, count, marked, reason):
+@pytest.mark.parametrize(("count", "reason"), [(3, "every picture"), (1, "1 different")])
+def test_labels_that_leave_one_good_picture_or_none_change_nothing(line, tmp_path, count, reason):
     for number, data in enumerate(plates(0, count)):
         (tmp_path / f"{number}.jpg").write_bytes(data)
     recipe = Recipe(preset="fast", resolution=112)
     fitted = line.inspector.fit(line.name, list(tmp_path.glob("*.jpg")), recipe, replace=True)
     approval.approve(line.inspector.store, line.name, fitted.version, by="ann", reason="a start")
-    label(line, line.decide(line.name, plates(marked, count), first=1000), "defective")
+    label(line, line.decide(line.name, plates(0, count), first=1000), "defective")
     run = line.job("refit")
     assert run.outcome == "unchanged"
     assert run.reason.startswith(f"too little data: {reason}")
