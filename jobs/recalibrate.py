@@ -7,7 +7,7 @@ import numpy as np
 
 from normalworld.jobs.promotion import Trial, conclude, withdraw
 from normalworld.jobs.standing import LATEST, LEAST_LATEST, Standing
-from normalworld.model.calibration import Tail
+from normalworld.model.calibration import Tail, of_new_parts
 from normalworld.model.engine import Engine
 from normalworld.records import Result
 from normalworld.settings import Settings
@@ -29,12 +29,20 @@ def recalibrate(store: Store, engine: Engine, settings: Settings, line: str) -> 
     live, scores = standing.live, standing.calm_scores
     rate, found = live.false_reject_rate, standing.false_reject_rate
     needed = max(round(_LEAST_EXPECTED / rate), _LEAST_SCORES)
+    bursts, usual = len(standing.scores) - len(scores), live.usual["score"]
+    # Learned parts that pass the camera again prove nothing against the threshold. A model of few pictures
+    # tells too little of how low a new part may score.
+    if found is not None and found < rate and live.distinct_pictures >= len(usual):
+        scores = of_new_parts(scores, usual)
+    learned = len(standing.calm_scores) - len(scores)
     if found is None or len(scores) < needed:
-        others = len(standing.scores) - len(scores)
         return _unchanged(
             f"too little data: {len(scores)} scores by the live statistics, where {needed} are needed"
-            + f"; {others} more are of bursts of rejects, a line at rest or learned parts" * bool(others)
+            + f"; {bursts} more are of bursts of rejects or of a line at rest" * bool(bursts)
+            + f"; {learned} more are as low as those of learned parts" * bool(learned)
         )
+    if learned:
+        found = min(Tail.of_stream(scores, rate).rate(live.threshold), rate)
     state = f"{len(scores):,} scores put false rejects at {found:.2%}, where {rate:.2%} was asked for"
     uncertainty = (rate * len(scores)) ** -0.5 * (_PROOF_TO_TIGHTEN if found < rate else 1)
     if abs(math.log(max(found, 1e-9) / rate)) < max(math.log(_SLACK), uncertainty):

@@ -41,8 +41,8 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
         return unchanged("the scores have not moved, so there is nothing to learn")
 
     material, latest = gather(standing, keys, relabelled=relabelled)
-    if not material.good.any():
-        return unchanged("too little data: every picture is of a confirmed defect")
+    if not material.anchors.any():
+        return unchanged("too little data: every picture of the fit is of a confirmed defect")
     model, learned, held_out, distinct = refitting.refit(standing.live_model, material)
     found, needed = (
         (model.card.distinct_pictures, _LEAST_PICTURES) if relabelled else (distinct, LEAST_RECENT)

@@ -15,7 +15,7 @@ from normalworld.errors import ModelError
 from normalworld.jobs import feedback
 from normalworld.jobs.pictures import card_of, features_of
 from normalworld.model import archive
-from normalworld.model.calibration import Scores, Tail, of_new_parts
+from normalworld.model.calibration import Scores, Tail
 from normalworld.model.engine import Engine
 from normalworld.model.fitting import Examples
 from normalworld.model.model import MODEL_FILES, TENSORS_FILE, Model
@@ -99,7 +99,7 @@ class Standing:
 
     @cached_property
     def calm_scores(self) -> Scores:
-        """`scores` without bursts of rejects, times at rest, and parts that the live model has learned."""
+        """`scores` without the stretches in which rejects came in a burst, or the line stood still."""
         stretches = np.array_split(self.scores, max(len(self.scores) // LATEST, 1))
         most = 2 * self.live.false_reject_rate + _BURST_SHARE
         calm = (
@@ -109,9 +109,7 @@ class Standing:
             and (each > self.live.threshold).mean() <= most
             and np.median(np.abs(np.diff(each))) > _STILL * self.live.spread
         )
-        scores, usual = np.concatenate([np.empty(0), *calm]), self.live.usual["score"]
-        # Fewer pictures tell too little of how low a new part may score.
-        return of_new_parts(scores, usual) if self.live.distinct_pictures >= len(usual) else scores
+        return np.concatenate([np.empty(0), *calm])
 
     @cached_property
     def false_reject_rate(self) -> float | None:

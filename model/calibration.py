@@ -24,9 +24,8 @@ _DRAWS = 20_000
 _STREAM_TAIL, _PAST_THRESHOLD = 60, 1.0
 _ROUNDS = 12
 _TIGHTEST = 5
-# Of new parts, a fortieth score below the lowest usual quantile. Learned ones are suspected from this share
-# on, if the middle three quarters of the scores are also so much wider than usual.
-_LOW_SHARE, _STRETCHED = 0.15, 1.25
+# Of new parts, a fortieth score below the lowest usual quantile. More than this share is no chance.
+_LOW_SHARE = 0.15
 
 
 class Calibration(NamedTuple):
@@ -73,17 +72,13 @@ def tightest(scores: Scores, rate: float) -> float:
 
 
 def of_new_parts(scores: Scores, usual: Sequence[float]) -> Scores:
-    """Without the scores of parts that the statistics have learned, and that pass the camera again.
+    """Without the scores that may be of parts which the statistics have learned, if there are many.
 
-    `usual` has 20 quantiles of parts held out. In the same light, a learned part scores far below them all.
-    In other light such parts only stretch the scores downwards, where a fall of all scores would keep their
-    width. Half of all new parts lie above the usual median, so then as many are kept below it as lie above.
+    Such a part scores far below the `usual` quantiles, which are of parts held out. Half of all new parts lie
+    above their median, so as many scores are kept below it as lie above. A fall of all scores is cut too, so
+    the rest may overstate the false rejects.
     """
-    width = usual[-3] - usual[2]
-    scores = scores[scores > usual[0] - width]
     if (scores < usual[0]).sum() <= _LOW_SHARE * len(scores):
-        return scores
-    if np.ptp(np.quantile(scores, [1 / 8, 7 / 8])) < _STRETCHED * width:
         return scores
     new = 2 * int((scores > statistics.median(usual)).sum())
     return scores[np.sort(np.argsort(-scores)[:new])]

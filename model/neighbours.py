@@ -22,7 +22,7 @@ def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The nearest comes first. Queries and leftovers are (batch, patch, channel), as precise as `step`."""
+    """Queries and leftovers are (batch, patch, channel), as precise as `step`."""
 
     levels: Tensor  # batch, neighbour, patch, channel; in units of `step`
     step: Tensor  # channel

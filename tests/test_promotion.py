@@ -195,10 +195,15 @@ def test_the_rate_is_that_of_new_parts_however_many_learned_ones_come_round_agai
     assert (len(kept) == len(scores)) == (not learned)
 
 
-@pytest.mark.parametrize("fall", [1, 1.8])
-def test_a_fall_of_all_scores_is_not_taken_for_learned_parts(fall):
-    scores = np.random.default_rng(0).normal(0, 1, 6000)
-    assert len(of_new_parts(scores - fall, np.quantile(scores, SHARES).tolist())) > 0.99 * len(scores)
+@pytest.mark.parametrize(
+    ("gap", "width", "reason"), [(6.5, 1, "learned parts"), (5, 1, "learned parts"), (1.9, 2.5, "on target")]
+)
+def test_low_scores_neither_tighten_nor_loosen_the_threshold(steady, monkeypatch, gap, width, reason):
+    card = live_card(steady)
+    scores = card.threshold + width * card.spread * np.random.default_rng(0).normal(-gap, 1, 3000)
+    monkeypatch.setattr(Standing, "scores", scores)
+    run = steady.job("recalibrate")
+    assert (run.outcome, reason in run.reason) == ("unchanged", True), run.reason
 
 
 def test_the_fitted_parts_on_a_loop_do_not_tighten_the_threshold(line):
@@ -267,13 +272,14 @@ def test_a_new_fit_learns_nothing_from_the_samples_of_the_old_one(dimmed, tmp_pa
 
 
 @pytest.mark.parametrize(("count", "reason"), [(3, "every picture"), (1, "1 different")])
-def test_labels_that_leave_one_good_picture_or_none_change_nothing(line, tmp_path, count, reason):
+def test_labels_on_all_of_a_small_fit_change_nothing(line, tmp_path, count, reason):
     for number, data in enumerate(plates(0, count)):
         (tmp_path / f"{number}.jpg").write_bytes(data)
     recipe = Recipe(preset="fast", resolution=112)
     fitted = line.inspector.fit(line.name, list(tmp_path.glob("*.jpg")), recipe, replace=True)
     approval.approve(line.inspector.store, line.name, fitted.version, by="ann", reason="a start")
     label(line, line.decide(line.name, plates(0, count), first=1000), "defective")
+    send(line, 100, 70 * (count > 1))
     run = line.job("refit")
     assert run.outcome == "unchanged"
     assert run.reason.startswith(f"too little data: {reason}")
