@@ -70,13 +70,14 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
         return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer.findings(pictures[:count])
 
     operations = max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels)
-    # The patches' embedding, the last norm, and the first block's last layer are never in integers.
-    ends, delicate = 2 * tokens * channels * (3 * PATCH**2 + channels), 8 * tokens * channels**2
+    operations += 2 * tokens * channels * (3 * PATCH**2 + channels)
+    # The last norm and the first block's last layer are never in integers.
+    delicate = 10 * tokens * channels**2
     floats = product_rate(engine.device, engine.dtype)
     others = product_rate(engine.device, torch.int8) if "int8" in engine.name else floats
     return Stages(
-        operations=operations + ends,
-        least=(ends + delicate) / floats + (operations - delicate) / others,
+        operations=operations,
+        least=delicate / floats + (operations - delicate) / others,
         decode=seconds(lambda: decode(data, framing)),
         encoder=seconds(lambda: engine.encode(extractor, pixels)) / batch,
         whole=seconds(partial(score, batch)) / batch,
