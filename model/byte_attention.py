@@ -1,67 +1,83 @@
 """The encoder's attention in 8-bit integers, in one call that does not hold the interpreter's lock."""
 
 import numpy as np
-from numpy import float32, int32
+from numpy import float32, int32, uintp
 
-from normalworld.model.byte_loops import TINY, Floats, Reals, greater, real
-from normalworld.model.byte_products import SignedBytes, aligned
+from normalworld.model.byte_loops import Floats, Reals, greater, real
+from normalworld.model.byte_products import MIDDLE, ROWS, Bytes, aligned
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 
+# The channels of a head, in every size of DINOv2.
+HEAD = 64
+# Its square is still a float32.
+_LEAST_PEAK = 1e-10
+
 
 @compiled
-def attend(qkv: Reals, gains: Floats, centres: Floats, heads: int) -> Floats:
+def attend(qkv: Reals, gains: Floats, centres: Floats) -> Floats:
     """As `kernels.attend`, of `Scaled` rows with one more than there are tokens.
 
     A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
     """
-    batch, count, size = len(qkv), qkv.shape[1] - 1, qkv.shape[2] // (3 * heads)
-    mixed = aligned(batch * count * heads * size).view(float32).reshape(batch, count, heads, size)
-    own = aligned(3 * count * size).view(float32).reshape(3, count, size)
-    levels = aligned(count * size // 2).view(np.int8).reshape(2, count, size)
-    scales, bias, steps = np.empty(count, float32), np.empty(count, float32), np.empty(size, float32)
+    batch, count, channels = len(qkv), qkv.shape[1] - 1, qkv.shape[2] // 3
+    heads, rows = channels // HEAD, -(-count // ROWS) * ROWS
+    mixed = aligned(batch * count * channels).view(float32).reshape(batch, count, channels)
+    levels = aligned(3 * rows * channels // 4).view(np.uint8).reshape(3 * heads, rows, HEAD)
+    signed, means = levels.view(np.int8), aligned(count * HEAD).view(float32).reshape(count, HEAD)
+    bias = np.empty((heads, count), float32)
     for picture in range(batch):
-        parts, centre = qkv[picture].reshape(-1, 3, heads, size), centres[picture].reshape(3, heads, size)
+        own, centre = qkv[picture, :count], centres[picture]
+        steps = _steps(own, gains[picture])
+        _round(own, gains[picture], steps, centre, levels, bias)
         for head in range(heads):
+            query, key, value = head * HEAD, channels + head * HEAD, 2 * channels + head * HEAD
+            keys, values = signed[heads + head, :count], signed[2 * heads + head, :count]
+            weigh(levels[head], keys, float(steps[query] * steps[key]), bias[head], values, means)
             for r in range(count):
-                gain = gains[picture, r]
-                for part in range(3):
-                    for c in range(size):
-                        own[part, r, c] = real(parts[r, part, head, c]) * gain
-            _round_keys(own[1], centre[0, head], levels[0], scales, bias)
-            _round_values(own[2], levels[1], steps)
-            weigh(own[0], levels[0], scales, bias, levels[1], own[2])
-            for r in range(count):
-                for c in range(size):
-                    mixed[picture, r, head, c] = own[2, r, c] * steps[c] + centre[2, head, c]
-    return mixed.reshape(batch, count, heads * size)
+                for c in range(HEAD):
+                    place = uintp(value + c)
+                    mixed[picture, r, uintp(query + c)] = means[r, c] * steps[place] + centre[place]
+    return mixed
 
 
 @compiled
-def _round_keys(keys: Floats, query: Floats, levels: SignedBytes, scales: Floats, bias: Floats) -> None:
-    count, size = keys.shape
-    for r in range(count):
-        most, total = float32(0), float32(0)
-        for c in range(size):
-            most, total = greater(most, abs(keys[r, c])), total + query[c] * keys[r, c]
-        scales[r], bias[r] = most * float32(1 / 127) + float32(TINY), total
-    for r in range(count):
-        gain = float32(1) / scales[r]
-        for c in range(size):
-            levels[r, c] = int32(np.rint(keys[r, c] * gain))
+def _steps(qkv: Reals, gains: Floats) -> Floats:
+    """What a level stands for in each channel. Within a head, a query's times a key's is the same in all."""
+    peaks, channels = np.full(qkv.shape[1], _LEAST_PEAK, float32), qkv.shape[1] // 3
+    for r in range(len(qkv)):
+        gain = gains[r]
+        for c in range(len(peaks)):
+            peaks[c] = greater(peaks[c], abs(real(qkv[r, c]) * gain))
+    for first in range(0, channels, HEAD):
+        query, key, most = peaks[first:], peaks[channels + first :], float32(0)
+        for c in range(HEAD):
+            most = greater(most, query[c] * key[c])
+        for c in range(HEAD):
+            spare = np.sqrt(most / (query[c] * key[c]))
+            query[c], key[c] = query[c] * spare, key[c] * spare
+    for c in range(len(peaks)):
+        peaks[c] *= float32(1 / 127)
+    return peaks
 
 
 @compiled
-def _round_values(values: Floats, levels: SignedBytes, scales: Floats) -> None:
-    """With a scale for each channel."""
-    count, size = values.shape
-    most = np.zeros(size, float32)
-    for r in range(count):
-        for c in range(size):
-            most[c] = greater(most[c], abs(values[r, c]))
-    for c in range(size):
-        scales[c] = most[c] / 127 + TINY
-        most[c] = 1 / scales[c]
-    for r in range(count):
-        for c in range(size):
-            levels[r, c] = int32(np.rint(values[r, c] * most[c]))
+def _round(qkv: Reals, gains: Floats, steps: Floats, centre: Floats, levels: Bytes, bias: Floats) -> None:
+    """Into (part x head, token, channel). Queries are about `MIDDLE`, and the others signed."""
+    rates, zeros, line = np.empty_like(steps), np.empty_like(steps), np.empty(len(steps), np.uint8)
+    channels = len(steps) // 3
+    for c in range(len(steps)):
+        rates[c], zeros[c] = 1 / steps[c], (MIDDLE if c < channels else 256) + 0.5
+    words, places = line.view(np.int64).reshape(-1, HEAD // 8), levels.view(np.int64)
+    for r in range(len(qkv)):
+        gain = gains[r]
+        for c in range(len(line)):
+            line[c] = int32(real(qkv[r, c]) * gain * rates[c] + zeros[c])
+        for head in range(len(bias)):
+            total = float32(0)
+            for c in range(HEAD):
+                total += real(qkv[r, uintp(channels + head * HEAD + c)]) * centre[uintp(head * HEAD + c)]
+            bias[head, r] = total * gain
+        for head in range(len(words)):
+            for c in range(HEAD // 8):
+                places[head, r, c] = words[head, c]

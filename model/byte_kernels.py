@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from normalworld.errors import WeightsError
 from normalworld.model import byte_loops as loops
-from normalworld.model.byte_attention import attend
+from normalworld.model.byte_attention import HEAD, attend
 from normalworld.model.byte_products import MIDDLE, Bytes
 from normalworld.model.kernels import (
     NORM_EPSILON,
@@ -46,11 +47,13 @@ class ByteKernels(Kernels):
         return embed
 
     def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
+        if len(mix.bias) != heads * HEAD:
+            raise WeightsError(f"the precision int8 needs heads of {HEAD} channels, as DINOv2 has")
         project, join = _Product(qkv, self.like), _Product(mix, self.like)
 
         def update(tokens: Tensor) -> None:
             rows = tokens.numpy()
-            mixed = attend(*project.about_centre(rows, NORM_EPSILON), heads)
+            mixed = attend(*project.about_centre(rows, NORM_EPSILON))
             loops.add_scaled(rows, *join.about_centre(mixed))
 
         return update

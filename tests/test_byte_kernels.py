@@ -52,7 +52,7 @@ def attended(query, key, value):
     qkv = torch.cat([query, key, value], dim=2)
     centres = qkv.mean(1)
     rows = torch.nn.functional.pad(qkv - centres[:, None], (0, 0, 0, 1), value=torch.nan)
-    found = attend(rows.numpy(), np.ones(rows.shape[:2], "f"), centres.numpy(), HEADS)
+    found = attend(rows.numpy(), np.ones(rows.shape[:2], "f"), centres.numpy())
     heads = (part.unflatten(2, (HEADS, SIZE)).transpose(1, 2).double() for part in (query, key, value))
     exact = torch.nn.functional.scaled_dot_product_attention(*heads, scale=1.0)
     return torch.from_numpy(found), exact.transpose(1, 2).flatten(2).float()
