@@ -1,83 +1,91 @@
-"""The encoder's attention in 8-bit integers, in one call that does not hold the interpreter's lock."""
+"""The encoder's attention in 8-bit integers, a head at a time."""
 
 import numpy as np
 from numpy import float32, int32, uintp
 
-from normalworld.model.byte_loops import Floats, Reals, greater, real
-from normalworld.model.byte_products import MIDDLE, ROWS, Bytes, aligned
+from normalworld.model.byte_layers import Layer, about_centre, add_layer
+from normalworld.model.byte_loops import Floats, greater
+from normalworld.model.byte_products import LANES, MIDDLE, Bytes, Sums, aligned, multiply
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 
 # The channels of a head, in every size of DINOv2.
 HEAD = 64
+_QKV = 3 * HEAD
 # Its square is still a float32.
 _LEAST_PEAK = 1e-10
 
 
 @compiled
-def attend(qkv: Reals, gains: Floats, centres: Floats) -> Floats:
-    """As `kernels.attend`, of `Scaled` rows with one more than there are tokens.
-
-    A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
-    """
-    batch, count, channels = len(qkv), qkv.shape[1] - 1, qkv.shape[2] // 3
-    heads, rows = channels // HEAD, -(-count // ROWS) * ROWS
-    mixed = aligned(batch * count * channels).view(float32).reshape(batch, count, channels)
-    levels = aligned(3 * rows * channels // 4).view(np.uint8).reshape(3 * heads, rows, HEAD)
-    signed, means = levels.view(np.int8), aligned(count * HEAD).view(float32).reshape(count, HEAD)
-    bias = np.empty((heads, count), float32)
-    for picture in range(batch):
-        own, centre = qkv[picture, :count], centres[picture]
-        steps = _steps(own, gains[picture])
-        _round(own, gains[picture], steps, centre, levels, bias)
-        for head in range(heads):
-            query, key, value = head * HEAD, channels + head * HEAD, 2 * channels + head * HEAD
-            keys, values = signed[heads + head, :count], signed[2 * heads + head, :count]
-            weigh(levels[head], keys, float(steps[query] * steps[key]), bias[head], values, means)
-            for r in range(count):
-                for c in range(HEAD):
-                    place = uintp(value + c)
-                    mixed[picture, r, uintp(query + c)] = means[r, c] * steps[place] + centre[place]
-    return mixed
+def add_attention(tokens: Floats, project: Layer, join: Layer, epsilon: float) -> None:
+    """Of (picture, token, channel). `project` gives each head's query, key and value side by side."""
+    _, count, channels = tokens.shape
+    mixed = aligned(count * channels).view(float32).reshape(count, channels)
+    sums = aligned(count * _QKV).reshape(count, _QKV)
+    for picture in range(len(tokens)):
+        levels, scales, centres = about_centre(tokens[picture], project, epsilon)
+        for head in range(channels // HEAD):
+            own = slice(head * _QKV, (head + 1) * _QKV)
+            multiply(levels, project.weight[own.start // LANES : own.stop // LANES], project.start[own], sums)
+            attend(sums, scales, project.steps[own], centres[own], mixed, head * HEAD)
+        add_layer(tokens[picture], mixed, join)
 
 
 @compiled
-def _steps(qkv: Reals, gains: Floats) -> Floats:
-    """What a level stands for in each channel. Within a head, a query's times a key's is the same in all."""
-    peaks, channels = np.full(qkv.shape[1], _LEAST_PEAK, float32), qkv.shape[1] // 3
-    for r in range(len(qkv)):
+def attend(sums: Sums, gains: Floats, steps: Floats, centre: Floats, mixed: Floats, first: int) -> None:
+    """One head, into the channels from `first` on. Its inputs are sums x gains (row) x steps + centre.
+
+    A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
+    """
+    count = len(sums)
+    levels = aligned(count * _QKV // 4).view(np.uint8).reshape(3, count, HEAD)
+    means, bias = aligned(count * HEAD).view(float32).reshape(count, HEAD), np.empty(count, float32)
+    peaks = _peaks(sums, gains, steps)
+    _round(sums, gains, steps, peaks, centre, levels, bias)
+    signed, unit = levels.view(np.int8), float(peaks[0] * peaks[HEAD]) / 127**2
+    weigh(levels[0], signed[1], unit, bias, signed[2], means)
+    for r in range(count):
+        for c in range(HEAD):
+            value = means[r, c] * (peaks[2 * HEAD + c] * float32(1 / 127))
+            mixed[r, uintp(first + c)] = value + centre[2 * HEAD + c]
+
+
+@compiled
+def _peaks(sums: Sums, gains: Floats, steps: Floats) -> Floats:
+    """What the last level stands for in each channel. A query's times a key's is the same in all."""
+    peaks, most = np.zeros(_QKV, float32), float32(0)
+    for r in range(len(sums)):
         gain = gains[r]
-        for c in range(len(peaks)):
-            peaks[c] = greater(peaks[c], abs(real(qkv[r, c]) * gain))
-    for first in range(0, channels, HEAD):
-        query, key, most = peaks[first:], peaks[channels + first :], float32(0)
-        for c in range(HEAD):
-            most = greater(most, query[c] * key[c])
-        for c in range(HEAD):
-            spare = np.sqrt(most / (query[c] * key[c]))
-            query[c], key[c] = query[c] * spare, key[c] * spare
-    for c in range(len(peaks)):
-        peaks[c] *= float32(1 / 127)
+        for c in range(len(steps)):
+            peaks[c] = greater(peaks[c], abs(float32(sums[r, c]) * gain))
+    for c in range(_QKV):
+        peaks[c] = greater(peaks[c] * steps[c], float32(_LEAST_PEAK))
+    for c in range(HEAD):
+        most = greater(most, peaks[c] * peaks[HEAD + c])
+    for c in range(HEAD):
+        spare = np.sqrt(most / (peaks[c] * peaks[HEAD + c]))
+        peaks[c], peaks[HEAD + c] = peaks[c] * spare, peaks[HEAD + c] * spare
     return peaks
 
 
 @compiled
-def _round(qkv: Reals, gains: Floats, steps: Floats, centre: Floats, levels: Bytes, bias: Floats) -> None:
-    """Into (part x head, token, channel). Queries are about `MIDDLE`, and the others signed."""
-    rates, zeros, line = np.empty_like(steps), np.empty_like(steps), np.empty(len(steps), np.uint8)
-    channels = len(steps) // 3
-    for c in range(len(steps)):
-        rates[c], zeros[c] = 1 / steps[c], (MIDDLE if c < channels else 256) + 0.5
-    words, places = line.view(np.int64).reshape(-1, HEAD // 8), levels.view(np.int64)
-    for r in range(len(qkv)):
-        gain = gains[r]
-        for c in range(len(line)):
-            line[c] = int32(real(qkv[r, c]) * gain * rates[c] + zeros[c])
-        for head in range(len(bias)):
-            total = float32(0)
+def _round(
+    sums: Sums, gains: Floats, steps: Floats, peaks: Floats, centre: Floats, levels: Bytes, bias: Floats
+) -> None:
+    """Into (part, token, channel). Queries are about `MIDDLE`, and the others signed."""
+    rates, query = np.empty(_QKV, float32), np.empty(HEAD, float32)
+    for c in range(_QKV):
+        rates[c] = 127 * steps[c] / peaks[c]
+    for c in range(HEAD):
+        query[c] = centre[c] * steps[HEAD + c]
+    for r in range(len(sums)):
+        gain, total = gains[r], float32(0)
+        for part in range(3):
+            zero = float32(256.5 if part else MIDDLE + 0.5)
             for c in range(HEAD):
-                total += real(qkv[r, uintp(channels + head * HEAD + c)]) * centre[uintp(head * HEAD + c)]
-            bias[head, r] = total * gain
-        for head in range(len(words)):
-            for c in range(HEAD // 8):
-                places[head, r, c] = words[head, c]
+                levels[part, r, c] = int32(
+                    float32(sums[r, part * HEAD + c]) * gain * rates[part * HEAD + c] + zero
+                )
+        for c in range(HEAD):
+            total += float32(sums[r, HEAD + c]) * query[c]
+        bias[r] = total * gain

@@ -12,15 +12,12 @@ from numba.core import cgutils
 from numpy import float32, int32
 from numpy.typing import NDArray
 
-from normalworld.model.byte_products import MIDDLE, Bytes
+from normalworld.model.byte_products import MIDDLE, Bytes, Sums, aligned
 from normalworld.model.compiling import compiled, emitted
 
 Floats = NDArray[np.float32]
-# float32, or the bits of bfloat16, which NumPy lacks. At half the size, more of it stays in the cache.
+# float32, or the bits of bfloat16, which NumPy lacks.
 Reals = NDArray[np.float32 | np.int16]
-# Rows (picture, token, channel), times a scale (picture, token), plus an offset (picture, channel). A row
-# past a picture's tokens means nothing.
-Scaled = tuple[Reals, Floats, Floats]
 
 # Any centre gives the same result but for rounding, so it is the mean of a few tokens.
 _STRIDE = 11
@@ -52,21 +49,6 @@ def greater(one: float32, other: float32) -> float32:
 @compiled
 def as_float(bits: int32) -> float32:
     return int32(bits).view(float32)
-
-
-@compiled
-def real(value: Any) -> float32:
-    """One of some `Reals`. A bfloat16 is the upper half of a float32."""
-    return as_float(int32(value) << 16) if isinstance(value, np.int16) else float32(value)
-
-
-@compiled
-def _store(rows: Reals, picture: int, row: int, column: int, value: float32) -> None:
-    """The reverse of `real`."""
-    if isinstance(rows[0, 0, 0], np.int16):
-        rows[picture, row, column] = float32(value).view(int32) + 0x8000 >> 16
-    else:
-        rows[picture, row, column] = value
 
 
 @compiled
@@ -107,75 +89,54 @@ def _gain(rows: Floats, row: int, epsilon: float) -> float32:
 
 @compiled
 def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
-    """Each picture's tokens less their centre, and the centre as a last row.
+    """A picture's tokens less their centre, and the centre as a last row.
 
     With an `epsilon` they are normalised first, for which their channels need a mean of 0.
     """
-    batch, count, channels = rows.shape
-    levels, scales = np.empty((batch, count + 1, channels), np.uint8), np.empty((batch, count + 1), float32)
-    gains, centre = np.ones(count, float32), np.empty((1, channels), float32)
-    one, zeros = np.ones(1, float32), np.zeros(channels, float32)
-    some = range(count // 2 % _STRIDE, count, _STRIDE)
-    for picture in range(batch):
-        own = rows[picture]
-        centre[:] = 0
-        for r in some:
-            share = _gain(own, r, epsilon) * float32(1 / len(some))
-            for c in range(channels):
-                centre[0, c] += own[r, c] * share
-        round_rows(centre, one, zeros, levels[picture, count:], scales[picture, count:])
+    count, channels = rows.shape
+    levels = aligned((count + 1) * channels // 4).view(np.uint8).reshape(count + 1, channels)
+    scales, gains = np.empty(count + 1, float32), np.empty(count, float32)
+    centre, some = np.zeros((1, channels), float32), range(count // 2 % _STRIDE, count, _STRIDE)
+    for r in some:
+        share = _gain(rows, r, epsilon) * float32(1 / len(some))
         for c in range(channels):
-            centre[0, c] = (float32(levels[picture, count, c]) - MIDDLE) * scales[picture, count]
-        for first in range(0, count, _CACHED_ROWS):
-            part = slice(first, min(first + _CACHED_ROWS, count))
-            for r in range(first, part.stop):
-                gains[r] = _gain(own, r, epsilon)
-            round_rows(own[part], gains[part], centre[0], levels[picture, part], scales[picture, part])
+            centre[0, c] += rows[r, c] * share
+    round_rows(centre, np.ones(1, float32), np.zeros(channels, float32), levels[count:], scales[count:])
+    for c in range(channels):
+        centre[0, c] = (float32(levels[count, c]) - MIDDLE) * scales[count]
+    for first in range(0, count, _CACHED_ROWS):
+        part = slice(first, min(first + _CACHED_ROWS, count))
+        for r in range(first, part.stop):
+            gains[r] = _gain(rows, r, epsilon)
+        round_rows(rows[part], gains[part], centre[0], levels[part], scales[part])
     return levels, scales
 
 
 @compiled
-def last_rows(rows: Reals, scales: Floats, bias: Floats) -> Floats:
-    """Of each picture, scaled and with the bias."""
-    last = np.empty((len(rows), len(bias)), float32)
-    for picture in range(len(rows)):
-        for c in range(len(bias)):
-            last[picture, c] = real(rows[picture, -1, c]) * scales[picture, -1] + bias[c]
-    return last
+def round_gelu(
+    sums: Sums, gains: Floats, steps: Floats, offsets: Floats, levels: Bytes, scales: Floats
+) -> None:
+    """Of the sums times their rows' gains and their columns' steps, plus the offsets. It spoils the sums."""
+    count, channels = levels.shape
+    for r in range(count):
+        gain, most = gains[r], float32(0)
+        for c in range(channels):
+            value = float32(float32(sums[r, c]) * steps[c] * gain + offsets[c])
+            sums[r, c], most = value.view(int32), greater(most, value)
+        scales[r] = max(float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
+        rate = float32(1) / scales[r]
+        for c in range(channels):
+            levels[r, c] = int32(_gelu(as_float(sums[r, c])) * rate + float32(GELU_ZERO + 0.5))
 
 
 @compiled
-def round_gelu(rows: Reals, gains: Floats, offsets: Floats) -> tuple[Bytes, Floats]:
-    batch, count, channels = rows.shape
-    levels, scales = np.empty(rows.shape, np.uint8), np.empty((batch, count), float32)
-    for picture in range(batch):
-        for r in range(count):
-            gain, most = gains[picture, r], float32(0)
-            for c in range(channels):
-                most = greater(most, real(rows[picture, r, c]) * gain + offsets[picture, c])
-            scales[picture, r] = max(float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
-            rate = float32(1) / scales[picture, r]
-            for c in range(channels):
-                value = _gelu(real(rows[picture, r, c]) * gain + offsets[picture, c])
-                levels[picture, r, c] = int32(value * rate + float32(GELU_ZERO + 0.5))
-    return levels, scales
-
-
-@compiled
-def gelu_in_place(rows: Reals, gains: Floats, offsets: Floats) -> None:
-    batch, count, channels = rows.shape
-    for picture in range(batch):
-        for r in range(count):
-            gain = gains[picture, r]
-            for c in range(channels):
-                _store(rows, picture, r, c, _gelu(real(rows[picture, r, c]) * gain + offsets[picture, c]))
-
-
-@compiled
-def add_scaled(tokens: Floats, rows: Reals, scales: Floats, offsets: Floats) -> None:
-    batch, count, channels = tokens.shape
-    for picture in range(batch):
-        for r in range(count):
-            scale = scales[picture, r]
-            for c in range(channels):
-                tokens[picture, r, c] += real(rows[picture, r, c]) * scale + offsets[picture, c]
+def gelu_of_sums(sums: Sums, gains: Floats, steps: Floats, offsets: Floats, rows: Reals) -> None:
+    """As `round_gelu`, unrounded."""
+    for r in range(len(rows)):
+        gain = gains[r]
+        for c in range(rows.shape[1]):
+            value = _gelu(float32(sums[r, c]) * steps[c] * gain + offsets[c])
+            if isinstance(rows[0, 0], np.int16):
+                rows[r, c] = float32(value).view(int32) + 0x8000 >> 16
+            else:
+                rows[r, c] = value

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from numpy import float32
 from torch import Tensor
-from torch.nn import functional
 
 from normalworld.model.byte_loops import TINY, Floats
-from normalworld.model.byte_products import MIDDLE, ROWS, SignedBytes
+from normalworld.model.byte_products import MIDDLE, SignedBytes
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 from normalworld.model.neighbours import Neighbours
@@ -27,7 +26,7 @@ class ByteNeighbours(Neighbours):
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         means, floats = torch.empty(query.shape), query.float()
         units = floats.abs().amax((1, 2), keepdim=True) / 127 + TINY
-        levels = functional.pad(floats / units, (0, 0, 0, -query.shape[1] % ROWS)).add_(MIDDLE + 0.5).byte()
+        levels = (floats / units).add_(MIDDLE + 0.5).byte()
         parts = levels, self.levels.flatten(1, 2), units, bias, means
         for queries, pool, unit, offsets, mean in zip(*(part.numpy() for part in parts), strict=True):
             weigh(queries, pool, unit.item(), offsets, pool, mean)

@@ -1,9 +1,9 @@
 """Products of small matrices of bytes, for use inside compiled loops. It takes a CPU with VNNI.
 
-oneDNN is as quick at the arithmetic, but only Python can call it. Attention would need three hundred calls a
-picture, and between them its logits would leave the cache.
+oneDNN is nearly as quick at the arithmetic, but only Python can call it, and so only for whole matrices, which
+leave the cache before the next step reads them.
 
-The left matrix is unsigned, and its rows are a multiple of `ROWS`. The right one is signed and `Packed`.
+The left matrix is unsigned. The right one is signed and `Packed`.
 """
 
 from itertools import product
@@ -63,7 +63,10 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
             return cgutils.get_item_pointer(context, builder, kinds[array], arrays[array], index)
 
         number = first_row.type
+        # A tile that reaches past the last row repeats it.
+        last = builder.sub(builder.extract_value(arrays[0].shape, 0), number(1))
         rows = [builder.add(first_row, number(each)) for each in range(ROWS)]
+        rows = [builder.select(builder.icmp_signed("<", each, last), each, last) for each in rows]
         panels = [builder.add(first_panel, number(each)) for each in width]
         columns = [builder.mul(each, number(LANES)) for each in panels]
         sums = {place: cgutils.alloca_once(builder, vector) for place in product(range(ROWS), width)}

@@ -38,10 +38,7 @@ _GOLDEN = 40503
 def weigh(
     queries: Bytes, keys: SignedBytes, unit: float, bias: Floats, values: SignedBytes, means: Floats
 ) -> None:
-    """`means` becomes softmax((queries - MIDDLE) @ keys.T * unit + bias) @ values.
-
-    The queries are made up to a multiple of `ROWS`.
-    """
+    """`means` becomes softmax((queries - MIDDLE) @ keys.T * unit + bias) @ values."""
     if not len(keys) or keys.shape[1] % 16:
         raise ValueError("int8 needs one key or more, whose channels are a multiple of 16")
     columns, pool = packed_transpose(keys), packed(values)
@@ -52,7 +49,7 @@ def weigh(
     start, dither = aligned(width), aligned(width).view(float32)
     zeros, shares = np.zeros(max(width, size), int32), np.empty(step, float32)
 
-    multiply(np.full((ROWS, size), MIDDLE, np.uint8), columns, zeros, products)
+    multiply(np.full((1, size), MIDDLE, np.uint8), columns, zeros, products)
     rate, most = int32(min(max(unit * _NAT + 0.5, 1), _SPAN_OCTAVES * _OCTAVE)), bias[0]
     for key in range(len(keys)):
         most = greater(most, bias[key])
@@ -63,10 +60,10 @@ def weigh(
         dither[key] = float32(int32(key * _GOLDEN & 0xFFFF)) * float32(2**-16)
 
     for first in range(0, len(means), step):
-        some, count = queries[first : first + step], min(step, len(means) - first)
-        multiply(some, columns, start, products)
+        count = min(step, len(means) - first)
+        multiply(queries[first : first + count], columns, start, products)
         _round_softmax(products[:count], rate, dither, weights, shares)
-        multiply(weights[: len(some)], pool, zeros, sums)
+        multiply(weights[:count], pool, zeros, sums)
         for r in range(count):
             share = shares[r]
             for c in range(size):

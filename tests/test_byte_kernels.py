@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from normalworld.errors import WeightsError
 from normalworld.model.kernels import Kernels, Linear
 from normalworld.model.neighbours import Neighbours
 
@@ -34,25 +35,29 @@ def errors(found, exact):
     return (found - exact).norm(dim=2) / exact.norm(dim=2).mean()
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 16, 1), (2, 64, 70), (3, 384, 589)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 16, 1), (12, 64, 70), (17, 384, 589)])
 def test_products_of_bytes_are_exact_at_the_ends_of_their_range(rows, depth, columns):
     rng = np.random.default_rng(columns)
-    left = rng.choice(np.array([0, 1, 200, 255], np.uint8), (rows * products.ROWS, depth))
+    left = rng.choice(np.array([0, 1, 200, 255], np.uint8), (rows, depth))
     right = rng.choice(np.array([-128, -3, 0, 127], np.int8), (columns, depth))
     packed = products.packed_transpose(right)
     width = len(packed) * products.LANES
-    start, out = rng.integers(-999, 999, width, np.int32), np.empty((len(left), width), np.int32)
+    start, out = rng.integers(-999, 999, width, np.int32), np.full((rows + 6, width), 7, np.int32)
     products.multiply(left, packed, start, out)
     whole = np.pad(right, ((0, width - columns), (0, 0)))
-    assert np.array_equal(out, left.astype(int) @ whole.T + start)
+    assert np.array_equal(out[:rows], left.astype(int) @ whole.T + start)
+    assert (out[rows:] == 7).all()
     assert np.array_equal(products.packed(right), products.packed_transpose(whole.T.copy()))
 
 
 def attended(query, key, value):
-    qkv = torch.cat([query, key, value], dim=2)
-    centres = qkv.mean(1)
-    rows = torch.nn.functional.pad(qkv - centres[:, None], (0, 0, 0, 1), value=torch.nan)
-    found = attend(rows.numpy(), np.ones(rows.shape[:2], "f"), centres.numpy())
+    qkv = torch.cat([part.unflatten(2, (HEADS, SIZE)) for part in (query, key, value)], dim=3)
+    found, steps = np.empty(query.shape, "f"), np.linspace(1e-4, 3e-4, 3 * SIZE, dtype="f")
+    gains = np.linspace(0.5, 2, query.shape[1], dtype="f")
+    for picture, head in np.ndindex(len(qkv), HEADS):
+        rows = qkv[picture, :, head].numpy()
+        sums = ((rows - rows.mean(0)) / gains[:, None] / steps).round().astype(np.int32)
+        attend(sums, gains, steps, rows.mean(0), found[picture], head * SIZE)
     heads = (part.unflatten(2, (HEADS, SIZE)).transpose(1, 2).double() for part in (query, key, value))
     exact = torch.nn.functional.scaled_dot_product_attention(*heads, scale=1.0)
     return torch.from_numpy(found), exact.transpose(1, 2).flatten(2).float()
@@ -85,6 +90,18 @@ def test_attention_over_equal_tokens_gives_their_value():
     torch.testing.assert_close(attended(query, key, value)[0], value, atol=1e-4, rtol=0)
 
 
+def test_attention_follows_the_keys_alone_where_all_queries_are_equal():
+    query, key, value = noise(3, 1, 300, HEADS * SIZE)
+    found, exact = attended(query[:, :1].expand_as(key) * 30, key, value)
+    assert errors(found, exact).max() < 0.03
+
+
+def test_attention_bears_channels_of_very_different_sizes():
+    query, key, value = noise(3, 1, 200, HEADS * SIZE)
+    sizes = (2 * noise(HEADS * SIZE, seed=1)).exp()
+    assert errors(*attended(0.2 * query * sizes, key / sizes, value)).mean() < 0.04
+
+
 def layer(outputs, inputs, gain=1.0, seed=1):
     return Linear(gain * noise(outputs, inputs, seed=seed) / inputs**0.5, noise(outputs, seed=seed + 1) / 4)
 
@@ -109,6 +126,11 @@ def added(update, tokens):
 def test_each_step_is_right_however_large_its_activations(step, gain, dtype):
     kernels = ByteKernels(torch.empty(0, dtype=dtype)), FLOATS
     assert 0 < errors(*(added(STEPS[step](each, gain), noise(2, 30, 128)) for each in kernels)).max() < 0.04
+
+
+def test_heads_of_another_size_are_refused():
+    with pytest.raises(WeightsError, match="needs heads of 64 channels"):
+        BYTES.attention(layer(384, 128), layer(128, 128), 4)
 
 
 @pytest.mark.parametrize("step", STEPS)

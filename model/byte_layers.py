@@ -1,0 +1,83 @@
+"""Linear layers in bytes, for the rows of one picture. What follows a product reads it from the cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import float32
+
+from normalworld.model.byte_loops import Floats, Reals, gelu_of_sums, round_about_centre, round_gelu
+from normalworld.model.byte_products import ROWS, Bytes, Packed, Sums, aligned, multiply
+from normalworld.model.compiling import compiled
+
+# So many rows share one reading of the weights, and their sums stay in the second cache.
+_AT_ONCE = 8 * ROWS
+
+
+class Layer(NamedTuple):
+    weight: Packed
+    # For each output: what takes off the level that stands for an input of 0, and what a unit of its sum is.
+    start: Sums
+    steps: Floats
+    bias: Floats
+
+
+@compiled
+def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Bytes, Floats, Floats]:
+    """The levels and scales of `round_about_centre`, and what the layer makes of the centre.
+
+    A picture's tokens have much in common, above all on a plain background. Rounding only what differs leaves
+    a quarter of the noise.
+    """
+    levels, scales = round_about_centre(rows, epsilon)
+    offsets = np.zeros((1, len(layer.bias)), float32)
+    add_product(offsets, levels[-1:], scales[-1:], layer, layer.bias)
+    return levels[:-1], scales[:-1], offsets[0]
+
+
+@compiled
+def add_product(tokens: Floats, levels: Bytes, scales: Floats, layer: Layer, offsets: Floats) -> None:
+    sums, steps = _room(layer), layer.steps
+    for first in range(0, len(levels), len(sums)):
+        some = levels[first : first + len(sums)]
+        multiply(some, layer.weight, layer.start, sums)
+        for r in range(len(some)):
+            row, scale = np.uintp(first + r), scales[first + r]
+            for c in range(len(steps)):
+                tokens[row, c] += float32(sums[r, c]) * steps[c] * scale + offsets[c]
+
+
+@compiled
+def add_layer(tokens: Floats, rows: Floats, layer: Layer) -> None:
+    levels, scales, offsets = about_centre(rows, layer, 0.0)
+    add_product(tokens, levels, scales, layer, offsets)
+
+
+@compiled
+def add_perceptron(tokens: Floats, widen: Layer, narrow: Layer, epsilon: float) -> None:
+    """Of (picture, token, channel). `narrow` takes levels about `GELU_ZERO`."""
+    count, width = tokens.shape[1], len(widen.bias)
+    wide, gains = aligned(count * width // 4).view(np.uint8).reshape(count, width), np.empty(count, float32)
+    sums = _room(widen)
+    for picture in range(len(tokens)):
+        levels, scales, offsets = about_centre(tokens[picture], widen, epsilon)
+        for first in range(0, count, len(sums)):
+            some = slice(first, first + len(sums))
+            multiply(levels[some], widen.weight, widen.start, sums)
+            round_gelu(sums, scales[some], widen.steps, offsets, wide[some], gains[some])
+        add_product(tokens[picture], wide, gains, narrow, narrow.bias)
+
+
+@compiled
+def widen_unrounded(rows: Floats, widen: Layer, epsilon: float, wide: Reals) -> None:
+    """The first half of `add_perceptron`, with GELU's values as they are."""
+    sums = _room(widen)
+    levels, scales, offsets = about_centre(rows, widen, epsilon)
+    for first in range(0, len(levels), len(sums)):
+        some = slice(first, first + len(sums))
+        multiply(levels[some], widen.weight, widen.start, sums)
+        gelu_of_sums(sums, scales[some], widen.steps, offsets, wide[some])
+
+
+@compiled
+def _room(layer: Layer) -> Sums:
+    return aligned(_AT_ONCE * len(layer.start)).reshape(_AT_ONCE, -1)
