@@ -20,6 +20,7 @@ from normalworld.settings import Settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Transport
 from normalworld.workers.lines import Lines
+from normalworld.workers.pace import Pace
 from normalworld.workers.patience import Patience
 from normalworld.workers.worker import Worker
 
@@ -32,6 +33,7 @@ class Inspector:
         self.store = Store(settings.store)
         self.engine = Engine(settings)
         self.lines = Lines(self.store.models, self.engine, settings.max_lines)
+        self._pace = Pace(settings)
         self._runs: WeakSet[Generator[list[Decision], None, None]] = WeakSet()
 
     def fit(
@@ -76,7 +78,8 @@ class Inspector:
         self, images: Iterable[Image], *, dry_run: bool = False
     ) -> Generator[list[Decision], None, None]:
         """Decide on images of any lines, in their order, a batch at a time. A dry run stores nothing."""
-        run = decide(Worker(self.settings, self.lines, None if dry_run else self.store, Patience()), images)
+        store = None if dry_run else self.store
+        run = decide(Worker(self.settings, self.lines, store, Patience(), self._pace), images)
         self._runs.add(run)
         return run
 
@@ -85,7 +88,7 @@ class Inspector:
         self.lines.load_all()
         self.store.inspections.stored([])  # reads the keys of recent images
         with transport.channel() as channel:
-            Worker(self.settings, self.lines, self.store, Patience(stop)).run(channel, stop)
+            Worker(self.settings, self.lines, self.store, Patience(stop), self._pace).run(channel, stop)
 
     def close(self) -> None:
         for run in list(self._runs):

@@ -8,10 +8,19 @@ from torch import Tensor
 
 from normalworld.errors import WeightsError
 from normalworld.model.byte_attention import HEAD, add_attention
-from normalworld.model.byte_layers import Layer, add_perceptron, add_product, widen_unrounded
+from normalworld.model.byte_layers import Layer, add_layer, add_perceptron, add_product, widen_unrounded
 from normalworld.model.byte_loops import GELU_ZERO
 from normalworld.model.byte_products import MIDDLE, packed_transpose
-from normalworld.model.kernels import NORM_EPSILON, PIXEL_CENTRE, Dense, Embedding, Kernels, Linear, Update
+from normalworld.model.kernels import (
+    NORM_EPSILON,
+    PIXEL_CENTRE,
+    Dense,
+    Embedding,
+    Kernels,
+    Linear,
+    Product,
+    Update,
+)
 
 
 class ByteKernels(Kernels):
@@ -20,6 +29,9 @@ class ByteKernels(Kernels):
     def __init__(self, like: Tensor) -> None:
         super().__init__(like)
         self.held = torch.float32
+
+    def linear(self, layer: Linear) -> Product:
+        return product(layer)
 
     def embedding(self, layer: Linear) -> Embedding:
         rounded = in_bytes(layer, PIXEL_CENTRE, _round_by_colour)
@@ -54,6 +66,19 @@ class ByteKernels(Kernels):
                 rows += dense(wide)
 
         return update
+
+
+def product(layer: Linear) -> Product:
+    """It takes rows of any precision."""
+    rounded = in_bytes(layer)
+
+    def apply(rows: Tensor) -> Tensor:
+        results = torch.zeros(*rows.shape[:2], len(layer.bias))
+        for result, own in zip(results.numpy(), rows, strict=True):
+            add_layer(result, own.float().contiguous().numpy(), rounded)
+        return results
+
+    return apply
 
 
 def in_bytes(layer: Linear, zero: int = MIDDLE, rounded: Callable[[Tensor], Tensor] = torch.round) -> Layer:

@@ -1,7 +1,7 @@
 """Products of small matrices of bytes, for use inside compiled loops. It takes a CPU with VNNI.
 
-oneDNN is nearly as quick at the arithmetic, but only Python can call it, and so only for whole matrices, which
-leave the cache before the next step reads them.
+oneDNN is nearly as quick at the arithmetic, but only Python can call it, and so only for whole matrices,
+which leave the cache before the next step reads them.
 
 The left matrix is unsigned. The right one is signed and `Packed`.
 """

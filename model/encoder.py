@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import PIXEL_CENTRE, Dense, Kernels, Linear, normalise
+from normalworld.model.kernels import PIXEL_CENTRE, Kernels, Linear, normalise
 from normalworld.model.weights import Weights
 
 PATCH = 14
@@ -99,7 +99,7 @@ class Encoder:
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
         bias = bias + (kernel * (PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
         self._embed = kernels.embedding(Linear(basis @ kernel.flatten(1) / 255, basis @ bias))
-        self._finish = Dense(Linear(scale[:, None] * basis.T, shift), like)
+        self._finish = kernels.linear(Linear(scale[:, None] * basis.T, shift))
         self.digest = weights.digest()
         if in_bytes:
             # The loops are compiled, or read from their cache, before a picture is waiting.
@@ -127,6 +127,6 @@ class Encoder:
             if number in layers:
                 # As `normalise`, in a quarter of the time.
                 mean.addcdiv_(tokens, torch.linalg.vector_norm(tokens, dim=2, keepdim=True), value=share)
-        return self._finish(mean[:, 1:].to(dtype).contiguous()), self._finish(
-            normalise(tokens[:, 0]).to(dtype)
-        )
+        mean[:, 0] = normalise(tokens[:, 0])
+        finished = self._finish(mean)
+        return finished[:, 1:].to(dtype).contiguous(), finished[:, 0].to(dtype, copy=True)

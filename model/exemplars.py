@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied
+from normalworld.model.kernels import Linear, Product
 from normalworld.model.lanes import piece_size, side_by_side
 from normalworld.model.neighbours import Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
@@ -228,11 +229,11 @@ class Exemplars(Term):
     def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:
         query = _project(features.tokens, self.centre, self.matching)
         near = self._neighbours(*nearest(distances), features)
-        in_place = self._heat(near.left_in_place(query), 0) * self.importance
+        in_place = self._heat(near.left_in_place(query), 0, features) * self.importance
         # `memory` rests on a few patches. One that is like no other is also unlike those in its place.
         out_of_place, suspects = in_place.topk(_count(in_place, _SUSPECT_SHARE, _LEAST_SUSPECTS))
         leftovers = near.left_anywhere(query.gather(1, suspects[..., None].expand(-1, -1, query.shape[2])))
-        exact = self._heat(leftovers, 1) * self.importance[suspects]
+        exact = self._heat(leftovers, 1, features) * self.importance[suspects]
         # The others' heat only shades the picture, and falls as that of the suspects did.
         fall = exact.sum(1, keepdim=True) / (out_of_place.sum(1, keepdim=True) + 1e-12)
         smooth = _smoothed(in_place, features.grid)
@@ -243,8 +244,17 @@ class Exemplars(Term):
             ),
         }
 
-    def _heat(self, leftovers: Tensor, energy: int) -> Tensor:
-        whitened = leftovers @ self.whitenings[energy].to(leftovers.dtype)
+    @cached_property
+    def _byte_whitenings(self) -> list[Product]:
+        from normalworld.model.byte_kernels import product  # Nothing else waits for Numba.
+
+        return [product(Linear(matrix.T, torch.zeros(len(matrix)))) for matrix in self.whitenings.float()]
+
+    def _heat(self, leftovers: Tensor, energy: int, like: Features) -> Tensor:
+        if like.in_bytes:
+            whitened = self._byte_whitenings[energy](leftovers)
+        else:
+            whitened = leftovers @ self.whitenings[energy].to(leftovers.dtype)
         lengths: Tensor = torch.linalg.vector_norm(whitened, dim=2, dtype=torch.float32)
         return lengths.square() / whitened.shape[2]
 

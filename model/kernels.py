@@ -22,6 +22,8 @@ PIXEL_CENTRE = 128
 # A patch has 588 values, and the fast kernels of a GPU want a multiple of 8.
 _PADDING = (0, 4)
 
+# From rows (picture, token, channel) to rows, in the precision that tokens are held in.
+Product = Callable[[Tensor], Tensor]
 # Adds what it makes of the tokens to them.
 Update = Callable[[Tensor], object]
 # Adds to the tokens what it makes of their patches of bytes.
@@ -66,6 +68,9 @@ class Kernels:
         self.like = like
         # The precision of the tokens between the steps.
         self.held = like.dtype
+
+    def linear(self, layer: Linear) -> Product:
+        return Dense(layer, self.like)
 
     def embedding(self, layer: Linear) -> Embedding:
         """The layer takes a patch's pixels less `PIXEL_CENTRE`, with each one's colours side by side."""

@@ -1,4 +1,4 @@
-"""Pictures side by side on a CPU, one or two on each core.
+"""Pictures side by side on a CPU, a few on each core.
 
 Spreading each small operation over all cores makes them wait for each other hundreds of times a picture, and
 for far longer whenever a decoder or another process takes one of them.
@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-GPU_BATCH, CPU_PIECE = 64, 2
+GPU_BATCH, CPU_PIECE = 64, 4
 _USUAL_PATCHES = 640
 # With so many cores for each piece, all cores together are done sooner. Two gain a seventh, and lose more
 # whenever another thread takes one of them.
@@ -65,7 +65,7 @@ def begin(
 
 
 def piece_size(device: torch.device, patches: int) -> int:
-    """How many pictures to take at a time. On a CPU two share one reading of the weights; more gain little.
+    """How many pictures to take at a time. On a CPU they share the cost of calling torch; more gain little.
 
     On a GPU, working memory grows with the square of the patches; this keeps it near a gigabyte.
     """

@@ -13,6 +13,7 @@ import pytest
 import torch
 from worker_support import Run, bench, tray  # noqa: F401
 
+from normalworld.api.inspector import Inspector
 from normalworld.errors import StoreError, TransportError
 from normalworld.messages import Image
 from normalworld.model import engine
@@ -191,6 +192,14 @@ def test_sampled_tokens_are_in_sql_and_bounded(bench, tray, monkeypatch):
         tokens = np.frombuffer(row["tokens"], np.float16)
         assert tokens.size == (1 + row["rows"] * row["columns"]) * row["dim"]
         assert np.isfinite(tokens).all()
+
+
+def test_the_pace_of_samples_holds_over_many_small_calls(bench, tray, monkeypatch):
+    monkeypatch.setattr("normalworld.workers.pace._BURST", 2)
+    with Inspector(bench.inspector.settings.model_copy(update={"sample_seconds": 1000})) as inspector:
+        for number in range(5):
+            list(inspector.decide([tray(f"good-{number}")]))
+        assert len(inspector.store.samples.keys(tray("any").line, "sample")) == 2
 
 
 def test_a_token_sample_of_0_keeps_no_picture(bench, tray):

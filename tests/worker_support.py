@@ -15,6 +15,7 @@ from normalworld.messages import Image
 from normalworld.model.model import MODEL_FILES
 from normalworld.settings import Settings
 from normalworld.transport.memory import MemoryTransport
+from normalworld.workers.pace import Pace
 from normalworld.workers.patience import Patience
 from normalworld.workers.worker import Worker
 
@@ -57,7 +58,9 @@ class Bench:
         # A wait longer than the settings allow, for a batch that must close on its size.
         unchecked = {name: settings.pop(name) for name in settings.keys() & {"batch_wait_ms"}}
         settings = Settings(**settings).model_copy(update=unchecked)
-        worker = Worker(settings, inspector.lines, inspector.store, Patience(stop if patient else None))
+        worker = Worker(
+            settings, inspector.lines, inspector.store, Patience(stop if patient else None), Pace(settings)
+        )
         with transport.channel() as channel, ThreadPoolExecutor(1) as thread:
             self.last = run = Run(inspector, channel, age)
             working = thread.submit(worker.run, run, stop)

@@ -3,7 +3,6 @@
 import logging
 import queue
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,12 +17,11 @@ from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features
 from normalworld.settings import Settings
 from normalworld.store.samples import Kind, Sample, Samples, limits
+from normalworld.workers.pace import Pace
 
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 64
-# A worker keeps this many of a line's pictures in a row before the pace applies: enough for a refit.
-_BURST = 200
 # Each write lists thousands of files, so those that follow one closely are gathered for this long.
 _GATHER_SECONDS = 0.5
 
@@ -36,16 +34,10 @@ class Offer(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, samples: Samples, settings: Settings) -> None:
+    def __init__(self, samples: Samples, settings: Settings, pace: Pace) -> None:
         self._samples = samples
-        # Tokens are 440 KB a picture, so the pace also bounds the wear on the disk.
-        self._pace: dict[Kind, float] = {
-            "flagged": settings.sample_seconds / 10,
-            "sample": settings.sample_seconds,
-        }
+        self._pace = pace
         self._keep = limits(settings.token_sample)
-        # For each line and kind, the time by which all that has been taken is earned.
-        self._earned_by: dict[tuple[str | None, Kind], float] = {}
         self._lock = threading.Lock()
         self._hurry = threading.Event()
         self._offers: queue.Queue[Offer | None] = queue.Queue(_MOST_WAITING)
@@ -57,7 +49,9 @@ class Sampler:
         assert decision.threshold is not None
         flagged = decision.score > decision.threshold - NEAR_MISS
         kinds = (
-            kind for kind in self._pace if (flagged or kind == "sample") and self._take(decision.line, kind)
+            kind
+            for kind in self._pace.seconds
+            if (flagged or kind == "sample") and self._take(decision.line, kind)
         )
         return [Offer(decision, kind, pixels, batch.packed(index)) for kind in kinds]
 
@@ -65,7 +59,7 @@ class Sampler:
         """It waits for the disk only if there is no pace."""
         for offer in offers:
             with suppress(queue.Full):
-                self._offers.put(offer, block=not self._pace[offer.kind])
+                self._offers.put(offer, block=not self._pace.seconds[offer.kind])
             # Somebody may be about to look at a reject.
             if offer.kind == "flagged" or self._offers.qsize() >= _MOST_WAITING // 2:
                 self._hurry.set()
@@ -77,13 +71,10 @@ class Sampler:
             self._writer.join()
 
     def _take(self, line: str | None, kind: Kind) -> bool:
-        pace, keep = self._pace[kind], self._keep[kind]
+        crowded = self._pace.seconds[kind] and self._offers.full()
+        if not self._keep[kind] or crowded or not self._pace.take(line, kind):
+            return False
         with self._lock:
-            now = time.monotonic()
-            earned_by = max(self._earned_by.get((line, kind), now), now) + pace
-            if not keep or earned_by - now > _BURST * pace or (pace and self._offers.full()):
-                return False
-            self._earned_by[line, kind] = earned_by
             if self._writer.ident is None:
                 self._writer.start()
         return True

@@ -23,6 +23,7 @@ from normalworld.workers.committer import Committer
 from normalworld.workers.decoders import Arrival
 from normalworld.workers.intake import Intake
 from normalworld.workers.lines import Lines, Live
+from normalworld.workers.pace import Pace
 from normalworld.workers.patience import Patience
 from normalworld.workers.reporter import Reporter
 from normalworld.workers.sampler import Offer, Sampler
@@ -36,7 +37,9 @@ class _Outcome(NamedTuple):
 
 
 class Worker:
-    def __init__(self, settings: Settings, lines: Lines, store: Store | None, patience: Patience) -> None:
+    def __init__(
+        self, settings: Settings, lines: Lines, store: Store | None, patience: Patience, pace: Pace
+    ) -> None:
         """Without a store, every image is scored afresh and nothing is kept."""
         self._settings = settings
         self._lines = lines
@@ -45,7 +48,7 @@ class Worker:
         self._deadlines = {
             name: line.deadline_ms / 1000 for name, line in settings.lines.items() if line.deadline_ms
         }
-        self._sampler = Sampler(store.samples, settings) if store else None
+        self._sampler = Sampler(store.samples, settings, pace) if store else None
 
     def run(self, channel: Channel, stop: threading.Event) -> None:
         """Once `stop` is set, finish the images in hand and return."""
