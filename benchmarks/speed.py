@@ -59,7 +59,7 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     engine, scorer = bench.inspector.engine, bench.inspector.lines.live(bench.line(preset)).scorer
     data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, scorer.batch_size
     # A worker on a CPU lets batches overlap, so several are timed together.
-    batch *= 1 if bench.on_gpu else 8
+    batch *= 1 if bench.on_gpu else 4
     pictures = [decode(path.read_bytes(), framing) for path in bench.files(batch)]
     pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
     extractor = engine.extractor(scorer.card.backbone, framing)
@@ -71,8 +71,8 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
 
     operations = max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels)
     operations += 2 * tokens * channels * (3 * PATCH**2 + channels)
-    # The last norm and the first block's last layer are never in integers.
-    delicate = 10 * tokens * channels**2
+    # The first block's last layer is never in integers.
+    delicate = 8 * tokens * channels**2
     floats = product_rate(engine.device, engine.dtype)
     others = product_rate(engine.device, torch.int8) if "int8" in engine.name else floats
     return Stages(
@@ -145,7 +145,7 @@ def plain_loop(bench: Bench, preset: PresetName, count: int) -> float:
 
 
 def sustained(bench: Bench, preset: PresetName) -> float:
-    """Over about a quarter of a minute. The first 200 pictures are also kept as samples."""
+    """Over about ten seconds. A line's first 200 pictures are also kept as samples."""
     count = 4000 if bench.on_gpu else {"default": 600, "fast": 1200, "paper": 200}[preset]
     return bench.inspect_rate(bench.line(preset), count)
 
