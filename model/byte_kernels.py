@@ -70,10 +70,12 @@ class ByteKernels(Kernels):
 
 def product(layer: Linear) -> Product:
     """It takes rows of any precision."""
-    rounded = in_bytes(layer)
+    rounded, (outputs, inputs) = in_bytes(layer), layer.weight.shape
 
     def apply(rows: Tensor) -> Tensor:
-        results = torch.zeros(*rows.shape[:2], len(layer.bias))
+        if rows.shape[2] != inputs:
+            raise ValueError(f"the layer takes {inputs} channels, not {rows.shape[2]}")
+        results = torch.zeros(*rows.shape[:2], outputs)
         for result, own in zip(results.numpy(), rows, strict=True):
             add_layer(result, own.float().contiguous().numpy(), rounded)
         return results
@@ -83,6 +85,8 @@ def product(layer: Linear) -> Product:
 
 def in_bytes(layer: Linear, zero: int = MIDDLE, rounded: Callable[[Tensor], Tensor] = torch.round) -> Layer:
     """For inputs whose level `zero` stands for 0."""
+    if len(layer.bias) % 16 or layer.weight.shape[1] % 4:
+        raise WeightsError("the precision int8 needs layers with a multiple of 16 outputs and of 4 inputs")
     steps = layer.weight.abs().amax(1).clamp(min=1e-12) / 127
     levels = rounded(layer.weight / steps[:, None]).to(torch.int8).contiguous()
     start = -zero * levels.sum(1, dtype=torch.int32)

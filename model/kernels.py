@@ -9,7 +9,7 @@ from torch.nn import functional
 
 NORM_EPSILON = 1e-6
 # oneDNN lays weights out for about this many rows.
-TYPICAL_ROWS = 1024
+_TYPICAL_ROWS = 1024
 # Above this many tokens, the matrix of attention weights is too large to write out.
 _MOST_PLAIN_TOKENS = 1400
 # With keys about their mean, each query's largest logit is at least 0, and seldom above 60. Less this, its
@@ -43,12 +43,12 @@ class Dense:
         # `functional.linear` lays the weights out for oneDNN anew on each call, which costs a fifth.
         self._packed = like.is_cpu and _onednn_takes(like.dtype)
         if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, TYPICAL_ROWS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._packed:
             output: Tensor = torch.ops.mkldnn._linear_pointwise(
-                rows, self._weight, self._bias, *then(self._gelu)
+                rows, self._weight, self._bias, *_then(self._gelu)
             )
             return output
         if self._gelu and rows.is_cuda:
@@ -132,7 +132,7 @@ def _attend_by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return mixed.view(batch, heads, tokens, -1)
 
 
-def then(gelu: bool) -> tuple[str, tuple[()], str]:
+def _then(gelu: bool) -> tuple[str, tuple[()], str]:
     """How oneDNN is told what follows a product."""
     return ("gelu", (), "none") if gelu else ("none", (), "")
 

@@ -128,6 +128,13 @@ def test_each_step_is_right_however_large_its_activations(step, gain, dtype):
     assert 0 < errors(*(added(STEPS[step](each, gain), noise(2, 30, 128)) for each in kernels)).max() < 0.04
 
 
+def test_shapes_that_the_loops_would_overrun_are_refused():
+    with pytest.raises(WeightsError, match="multiple of 16 outputs"):
+        BYTES.linear(layer(20, 64))
+    with pytest.raises(ValueError, match="takes 64 channels, not 32"):
+        BYTES.linear(layer(16, 64))(noise(1, 3, 32))
+
+
 def test_heads_of_another_size_are_refused():
     with pytest.raises(WeightsError, match="needs heads of 64 channels"):
         BYTES.attention(layer(384, 128), layer(128, 128), 4)
