@@ -13,6 +13,7 @@ from normalworld.jobs.pictures import card_of
 from normalworld.jobs.standing import LATEST, LEAST_LATEST, Standing
 from normalworld.model.calibration import Scores, Tail
 from normalworld.model.model import Card, Model
+from normalworld.model.tensor_files import Chunks
 from normalworld.model.yardstick import Reading
 from normalworld.records import Result
 from normalworld.settings import Settings
@@ -151,7 +152,9 @@ def moved(standing: Standing) -> bool:
     return standing.shift(2 * LATEST, live.threshold + live.spread) > _MOVED * live.spread or leapt(standing)
 
 
-def conclude(trial: Trial, settings: Settings, what: str, files: Callable[[], Mapping[str, bytes]]) -> Result:
+def conclude(
+    trial: Trial, settings: Settings, what: str, files: Callable[[], Mapping[str, Chunks]]
+) -> Result:
     """Store the candidate, and promote or hold it. `what` says how it differs, and `files` are its own."""
     standing, made_by = trial.standing, trial.candidate.card.made_by
     store, line, activation = standing.store, standing.line, standing.activation

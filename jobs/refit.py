@@ -9,6 +9,7 @@ from normalworld.messages import key_of
 from normalworld.model import archive, refitting
 from normalworld.model.engine import Engine
 from normalworld.model.refitting import LEAST_RECENT
+from normalworld.model.tensor_files import Chunks
 from normalworld.records import Result
 from normalworld.settings import Settings
 from normalworld.store.store import Store
@@ -62,7 +63,7 @@ def refit(store: Store, engine: Engine, settings: Settings, line: str) -> Result
             withdraw(standing, "refit")
             return unchanged("the scores have not moved, and a refit gave no better model")
 
-    def files() -> dict[str, bytes]:
+    def files() -> dict[str, Chunks]:
         return trial.candidate.to_files() | archive.pack("recent", to_store(material, learned))
 
     what = f"refitted on {model.card.pictures} pictures, {int(learned.sum())} of them recent"

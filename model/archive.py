@@ -14,6 +14,7 @@ from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.fitting import Examples
 from normalworld.model.lanes import side_by_side
+from normalworld.model.tensor_files import Chunks, Parts, safetensors_file
 
 # The good pictures of the fit; defects made from them, each named as its source; the probes; and, in a
 # refitted version, some of the pictures that it learned from the line.
@@ -24,22 +25,17 @@ def file_names(name: Set) -> tuple[str, str]:
     return f"{name}.safetensors", f"{name}.zip"
 
 
-def pack(name: Set, examples: Examples) -> dict[str, bytes]:
-    each = examples.features.one_by_one()
-    tokens = torch.empty(len(each), *each[0].tokens.shape[1:], dtype=torch.float16)
-
-    def keep(number: int) -> bytes:
-        tokens[number] = each[number].tokens[0]
-        return to_jpeg(each[number].pixels[0].cpu().numpy())
-
-    pictures, jpegs = io.BytesIO(), side_by_side(keep, range(len(each)), each[0].tokens.device)
+def pack(name: Set, examples: Examples) -> dict[str, Chunks]:
+    each, pictures = examples.features.one_by_one(), io.BytesIO()
+    jpegs = side_by_side(lambda one: to_jpeg(one.pixels[0].cpu().numpy()), each, each[0].tokens.device)
     with zipfile.ZipFile(pictures, "w") as archive:
         for number, (picture, jpeg) in enumerate(zip(examples.names, jpegs, strict=True)):
             entry = zipfile.ZipInfo(f"{number:04}.jpg")
             entry.comment = picture.encode()
             archive.writestr(entry, jpeg)
-    tensors = {"tokens": tokens, "class_token": torch.cat([one.class_token for one in each]).half().cpu()}
-    return dict(zip(file_names(name), (safetensors.torch.save(tensors), pictures.getvalue()), strict=True))
+    rows = {"tokens": [one.tokens[0] for one in each], "class_token": [one.class_token[0] for one in each]}
+    tensors = {key: Parts((len(each), *parts[0].shape), torch.float16, parts) for key, parts in rows.items()}
+    return dict(zip(file_names(name), (safetensors_file(tensors), [pictures.getvalue()]), strict=True))
 
 
 def unpack(name: Set, files: Mapping[str, bytes], framing: Framing, engine: Engine) -> Examples:

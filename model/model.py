@@ -20,6 +20,7 @@ from normalworld.model.features import Encoded
 from normalworld.model.fusion import AnyFusion
 from normalworld.model.loose_parts import LooseParts
 from normalworld.model.paper import PaperEnergies
+from normalworld.model.tensor_files import Chunks, Parts, safetensors_file
 from normalworld.model.term import Term
 from normalworld.recipe import PresetName
 from normalworld.settings import describe
@@ -88,8 +89,8 @@ class Card(_Record):
         except ValidationError as error:
             raise ModelError(f"the model needs a later release of normalworld ({describe(error)})") from None
 
-    def to_files(self) -> dict[str, bytes]:
-        return {CARD_FILE: self.model_dump_json().encode()}
+    def to_files(self) -> dict[str, Chunks]:
+        return {CARD_FILE: [self.model_dump_json().encode()]}
 
     @property
     def usual_score(self) -> float:
@@ -133,20 +134,15 @@ class Model:
         probes = self.probes[:0].clone() if here == self.card.fitted_on else self.probes
         return replace(self, terms=tuple(term.lean(dtype) for term in self.terms), probes=probes)
 
-    def to_files(self) -> dict[str, bytes]:
+    def to_files(self) -> dict[str, Chunks]:
         names = {kind: name for name, kind in _TERMS.items()}
         tensors = {
             f"{names[type(term)]}.{field}": tensor
             for term in self.terms
             for field, tensor in term.tensors().items()
         }
-        tensors = {
-            name: tensor.cpu().contiguous() for name, tensor in {**tensors, _PROBES: self.probes}.items()
-        }
-        return {
-            **self.card.to_files(),
-            TENSORS_FILE: safetensors.torch.save(tensors),
-        }
+        parts = {name: Parts.of(tensor) for name, tensor in {**tensors, _PROBES: self.probes}.items()}
+        return {**self.card.to_files(), TENSORS_FILE: safetensors_file(parts)}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
@@ -155,6 +151,9 @@ class Model:
         probes = tensors.pop(_PROBES)
         by_term: dict[str, dict[str, Tensor]] = {}
         for name, tensor in sorted(tensors.items()):
+            # In int8 a NaN would be rounded to a level like any other, and give a finite score.
+            if tensor.is_floating_point() and tensor.sum().isnan():
+                raise ModelError(f"the model's {name} holds what is not a number: fit the line again")
             term, field = name.split(".")
             by_term.setdefault(term, {})[field] = tensor
         if unknown := by_term.keys() - _TERMS.keys():

@@ -71,7 +71,7 @@ class Models:
         self._seen: dict[str, tuple[Activation, str]] = {}
 
     @store_errors()
-    def add(self, line: str, files: Mapping[str, bytes], parent: int | None = None) -> int:
+    def add(self, line: str, files: Mapping[str, bytes | Iterable[bytes]], parent: int | None = None) -> int:
         """Store the files, and the parent's others, as the line's next version. It is not yet live."""
         check_line_name(line)
         for name in files:
@@ -88,9 +88,8 @@ class Models:
         make_folder(self._versions(line))
         with self._disk.draft("model") as draft, ThreadPoolExecutor() as pool:
             draft.mkdir()
-            written = pool.map(write_synced, [draft / name for name in files], files.values())
-            checksums |= zip(files, pool.map(content_hash, files.values()), strict=True)
-            list(written)
+            written = pool.map(_write, [draft / name for name in files], files.values())
+            checksums |= zip(files, written, strict=True)
             manifest = Manifest(created_at=datetime.now(UTC), sha256=checksums, borrowed=borrowed)
             write_synced(draft / _MANIFEST, _dump(manifest))
             sync(draft)
@@ -152,7 +151,8 @@ class Models:
         expected: Activation | EllipsisType | None = ...,
     ) -> Activation:
         """Make a version live. If `expected` is given, that activation (or none) must still be in force."""
-        self.check(line, version)
+        # A fit has only just written every file of its version.
+        (self.manifest if kind == "fit" else self.check)(line, version)
         self._disk.prepare()
         make_folder(self._activations(line))
         while True:
@@ -265,6 +265,19 @@ class Models:
 
     def _activation(self, line: str, number: int) -> Path:
         return self._activations(line) / f"{number:06}.json"
+
+
+def _write(path: Path, data: bytes | Iterable[bytes]) -> str:
+    """Its checksum."""
+    checksum = hashlib.sha256()
+
+    def counted() -> Iterator[bytes]:
+        for chunk in [data] if isinstance(data, bytes) else data:
+            checksum.update(chunk)
+            yield chunk
+
+    write_synced(path, counted())
+    return checksum.hexdigest()
 
 
 def _check(path: Path, checksum: str, manifest: Manifest) -> None:

@@ -46,6 +46,10 @@ def edited(picture, edit):
     return encoded.getvalue()
 
 
+def joined(files):
+    return {name: b"".join(chunks) for name, chunks in files.items()}
+
+
 def findings_of(scorer, pictures):
     return scorer.findings([decode(picture, scorer.card.framing) for picture in pictures])
 
@@ -112,12 +116,20 @@ def test_a_score_does_not_depend_on_its_batch(scorer, fresh):
 
 
 def test_a_model_scores_alike_from_its_files(engine, model, scorer, fresh):
-    loaded = Scorer(engine, Model.from_files(model.to_files()))
+    loaded = Scorer(engine, Model.from_files(joined(model.to_files())))
     np.testing.assert_allclose(scores_of(loaded, fresh[:4]), scores_of(scorer, fresh[:4]), atol=1e-3)
 
 
+def test_a_model_that_holds_a_nan_is_refused(model):
+    (exemplars,) = (term for term in model.terms if isinstance(term, Exemplars))
+    norms = exemplars.bank_norms.clone()
+    norms[0, 0] = torch.nan
+    with pytest.raises(ModelError, match="bank_norms holds what is not a number"):
+        Model.from_files(joined(replace(model, terms=(replace(exemplars, bank_norms=norms),)).to_files()))
+
+
 def test_a_model_of_a_later_release_is_refused(model):
-    files = model.to_files()
+    files = joined(model.to_files())
     files[CARD_FILE] = json.dumps(json.loads(files[CARD_FILE]) | {"novelty": 1}).encode()
     with pytest.raises(ModelError, match=r"later release.*novelty"):
         Model.from_files(files)
@@ -140,7 +152,7 @@ def test_other_weights_are_refused(engine, model):
 
 
 def test_the_stored_examples_fit_the_same_model_again(engine, examples, scorer, fresh):
-    stored = archive.unpack("examples", archive.pack("examples", examples), examples.framing, engine)
+    stored = archive.unpack("examples", joined(archive.pack("examples", examples)), examples.framing, engine)
     again = Scorer(engine, fit(engine, RECIPE, stored).model)
     assert stored.names == examples.names
     assert again.card.threshold == pytest.approx(scorer.card.threshold, rel=0.2)
