@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,9 @@ REMEDY = "run `normalworld verify --repair`, with `--from BACKUP` if there is on
 
 _PLAIN_BYTES = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-")
 _LINE_PREFIX = "line-"
+# A long file goes through so much of the page cache, again and again. On a virtual machine, fresh pages can
+# take ten times as long as the writing.
+_CACHED_BYTES = 2**23
 
 
 class Disk:
@@ -153,7 +157,13 @@ def _remove(draft: Path) -> None:
 
 def write_synced(path: Path, data: bytes | Iterable[bytes]) -> None:
     with path.open("xb") as file:
-        file.writelines([data] if isinstance(data, bytes) else data)
+        synced = 0
+        for chunk in [data] if isinstance(data, bytes) else data:
+            if sys.platform == "linux" and file.tell() - synced > _CACHED_BYTES:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                synced = file.tell()
+            file.write(chunk)
         file.flush()
         os.fsync(file.fileno())
 

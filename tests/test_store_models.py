@@ -85,3 +85,9 @@ def test_bad_names_are_refused(models):
 def test_text_that_names_no_line_has_no_live_version(models, line):
     models.add("caps", MODEL)
     assert models.live(line) is None
+
+
+def test_a_file_of_many_chunks_is_stored_whole(models):
+    chunks = [bytes([number]) * (3 * 2**20 + number) for number in range(8)]
+    version = models.add("a", {"long.bin": iter(chunks)})
+    assert models.read("a", version, ["long.bin"]) == {"long.bin": b"".join(chunks)}
