@@ -188,17 +188,18 @@ def fitting(bench: Bench, targets: Targets) -> None:
     paths = bench.originals(TRAINING_PICTURES)
     bench.line("default")
     turns = []
-    for turn in range(3):
+    for turn in range(9):
         start = time.perf_counter()
         read_examples(bench.inspector.engine, Recipe(), paths)
         encoded = time.perf_counter()
         bench.inspector.fit(f"fitted {turn}", paths)
         turns.append((encoded - start, time.perf_counter() - encoded))
-    encoding, whole = np.median(turns, axis=0)
+    (encoding, whole), ratios = np.median(turns, axis=0), [fitted / encoded for encoded, fitted in turns]
     print(
-        f"`fit` on {len(paths)} pictures takes {whole:.1f} s; reading and encoding them, {encoding:.1f} s.\n"
+        f"`fit` on {len(paths)} pictures takes {whole:.1f} s; reading and encoding them, {encoding:.1f} s. "
+        f"The ratio runs from {min(ratios):.2f} to {max(ratios):.2f}.\n"
     )
-    targets.at_most("`fit` against encoding", whole / encoding, 1.5)
+    targets.at_most("`fit` against encoding", float(np.median(ratios)), 1.5)
 
 
 def start_up(bench: Bench, targets: Targets) -> None:

@@ -10,7 +10,7 @@ from normalworld.jobs.pictures import recent_set, stored_set
 from normalworld.jobs.promotion import leapt
 from normalworld.jobs.standing import LATEST, Standing
 from normalworld.model.calibration import NEAR_MISS
-from normalworld.model.features import Encoded, Selection, evenly, most_varied
+from normalworld.model.features import Encoded, Selection, evenly, most_varied, pairwise
 from normalworld.model.fitting import Examples
 from normalworld.model.refitting import Material
 from normalworld.model.yardstick import Reading
@@ -110,5 +110,5 @@ def to_store(material: Material, learned: Tensor) -> Examples:
     """The good pictures that add most to the fit's own, so that each variant keeps some."""
     good = learned | material.anchors | material.confirmed
     fitted = material.eras[good] == _ERAS["fitted"]
-    chosen = most_varied(material.pictures.features.some(good).own_keys(), _STORED, fitted)
+    chosen = most_varied(pairwise(material.pictures.features.some(good).own_keys()), _STORED, fitted)
     return material.pictures.only(good.nonzero()[:, 0][chosen if len(chosen) else torch.arange(1)])

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Encoded, contrast, evenly
+from normalworld.model.features import Encoded, Features, contrast, evenly
 
 Kind = Literal["pasted", "erased", "moved"]
 # A defect's diameter, as a share of the side of a square with the picture's area.
@@ -49,15 +49,34 @@ def artificial_defects(good: Encoded) -> Defects:
     sources = evenly(len(good), len(plan)).repeat(len(plan))[: len(plan)]
     generator = torch.Generator().manual_seed(0)
     spoilt = [
-        _spoil(picture, kind, GRADES[grade], generator)
-        for picture, (_, kind, grade) in zip(good[sources].pixels.cpu(), plan, strict=True)
+        _spoil(one.pixels[0].cpu(), kind, GRADES[grade], generator)
+        for one, (_, kind, grade) in zip(good.some(sources).one_by_one(), plan, strict=True)
     ]
     return Defects(torch.stack(spoilt), sources, [grade for *_, grade in plan])
 
 
-def faded(spoilt: Tensor, originals: Tensor, strengths: Tensor) -> Tensor:
-    """Defects that show only in part, each with its strength from 0 to 1."""
-    return originals.cpu().float().lerp(spoilt.cpu().float(), strengths.view(-1, 1, 1, 1)).round().byte()
+def faded(spoilt: Features, originals: Features, strengths: Tensor) -> Features:
+    """Defects that show only in part, each with its strength from 0 to 1.
+
+    The tokens are blended, not made anew: the encoder sees a pale defect almost as well as a plain one.
+    """
+
+    def blend(start: Tensor, end: Tensor) -> Tensor:
+        shares = strengths.to(start.device)
+        mixed = (
+            one.float().lerp_(other.float(), share)
+            for one, other, share in zip(start, end, shares, strict=True)
+        )
+        return torch.stack(
+            [(each if start.is_floating_point() else each.round_()).to(start.dtype) for each in mixed]
+        )
+
+    return Features(
+        blend(originals.pixels, spoilt.pixels),
+        blend(originals.tokens, spoilt.tokens),
+        blend(originals.class_token, spoilt.class_token),
+        spoilt.in_bytes,
+    )
 
 
 def _spoil(picture: Tensor, kind: Kind, size: float, generator: torch.Generator) -> Tensor:

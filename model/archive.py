@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,6 @@ from normalworld.images import Framing, from_jpeg, to_jpeg
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.fitting import Examples
-from normalworld.model.lanes import side_by_side
 from normalworld.model.tensor_files import Chunks, Parts, safetensors_file
 
 # The good pictures of the fit; defects made from them, each named as its source; the probes; and, in a
@@ -26,16 +25,23 @@ def file_names(name: Set) -> tuple[str, str]:
 
 
 def pack(name: Set, examples: Examples) -> dict[str, Chunks]:
-    each, pictures = examples.features.one_by_one(), io.BytesIO()
-    jpegs = side_by_side(lambda one: to_jpeg(one.pixels[0].cpu().numpy()), each, each[0].tokens.device)
-    with zipfile.ZipFile(pictures, "w") as archive:
-        for number, (picture, jpeg) in enumerate(zip(examples.names, jpegs, strict=True)):
-            entry = zipfile.ZipInfo(f"{number:04}.jpg")
-            entry.comment = picture.encode()
-            archive.writestr(entry, jpeg)
+    """Each file is made as it is read, so that the store's threads share the work."""
+    each = examples.features.one_by_one()
     rows = {"tokens": [one.tokens[0] for one in each], "class_token": [one.class_token[0] for one in each]}
     tensors = {key: Parts((len(each), *parts[0].shape), torch.float16, parts) for key, parts in rows.items()}
-    return dict(zip(file_names(name), (safetensors_file(tensors), [pictures.getvalue()]), strict=True))
+    return dict(zip(file_names(name), (safetensors_file(tensors), _zipped(examples)), strict=True))
+
+
+def _zipped(examples: Examples) -> Iterator[bytes]:
+    pictures = io.BytesIO()
+    with zipfile.ZipFile(pictures, "w") as archive:
+        for number, (name, one) in enumerate(
+            zip(examples.names, examples.features.one_by_one(), strict=True)
+        ):
+            entry = zipfile.ZipInfo(f"{number:04}.jpg")
+            entry.comment = name.encode()
+            archive.writestr(entry, to_jpeg(one.pixels[0].cpu().numpy()))
+    yield pictures.getvalue()
 
 
 def unpack(name: Set, files: Mapping[str, bytes], framing: Framing, engine: Engine) -> Examples:

@@ -1,8 +1,11 @@
 """Comparing patches with the bank in the bytes that it is held in, on a CPU."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from numpy import float32
+from numpy.typing import NDArray
 from torch import Tensor
 
 from normalworld.model.byte_loops import TINY, Floats
@@ -11,47 +14,52 @@ from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 from normalworld.model.neighbours import Neighbours
 
-# So many sums stay in a core's first cache.
-_SPAN = 2048
 
-
+@dataclass(frozen=True)
 class ByteNeighbours(Neighbours):
-    """Its `levels` are int8."""
+    bank: Tensor  # picture, patch, channel; int8
+    index: Tensor  # batch, neighbour: places in the bank
 
-    def _mean(self) -> Tensor:
-        return torch.from_numpy(_means(self.levels.flatten(2).numpy(), self.weights.numpy())).to(
-            self.step.dtype
-        )
+    def left_in_place(self, query: Tensor) -> Tensor:
+        """In float32."""
+        left = query.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        parts = left, self.bank, self.step.float(), self.index, self.weights
+        _subtract_means(*(part.contiguous().numpy() for part in parts))
+        return left
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         means, floats = torch.empty(query.shape), query.float()
         units = floats.abs().amax((1, 2), keepdim=True) / 127 + TINY
         levels = (floats / units).add_(MIDDLE + 0.5).byte()
-        parts = levels, self.levels.flatten(1, 2), units, bias, means
-        for queries, pool, unit, offsets, mean in zip(*(part.numpy() for part in parts), strict=True):
+        parts = levels, self.index, units, bias, means
+        for queries, near, unit, offsets, mean in zip(*(part.numpy() for part in parts), strict=True):
+            pool = self.bank.numpy().take(near, 0).reshape(len(offsets), -1)
             weigh(queries, pool, unit.item(), offsets, pool, mean)
         return means.to(query.dtype)
 
 
 @compiled
-def _means(levels: SignedBytes, weights: Floats) -> Floats:
-    """(batch, neighbour, value) to (batch, value)"""
-    batch, neighbours, values = levels.shape
-    means = np.empty((batch, values), float32)
+def _subtract_means(
+    rows: Floats, bank: SignedBytes, step: Floats, index: NDArray[np.int64], weights: Floats
+) -> None:
+    if rows.shape[1:] != bank.shape[1:] or index.max() >= len(bank):
+        raise ValueError("the bank does not hold such pictures")
+    batch, patches, channels = rows.shape
+    sums = np.empty(channels, float32)
     for picture in range(batch):
-        for first in range(0, values, _SPAN):
-            sums = means[picture, first : first + _SPAN]
+        for patch in range(patches):
             sums[:] = 0
-            for neighbour in range(neighbours):
-                span, weight = levels[picture, neighbour, first : first + _SPAN], weights[picture, neighbour]
-                for place in range(len(sums)):
-                    sums[place] += weight * float32(span[place])
-    return means
+            for neighbour in range(index.shape[1]):
+                near, weight = np.uintp(index[picture, neighbour]), weights[picture, neighbour]
+                for c in range(channels):
+                    sums[c] += weight * float32(bank[near, patch, c])
+            for c in range(channels):
+                rows[picture, patch, c] -= sums[c] * step[c]
 
 
 def warm_up() -> None:
     """Compile the loops, or read them from their cache, before a picture is waiting."""
-    query, levels = torch.zeros(1, 2, 16), torch.zeros(1, 1, 2, 16, dtype=torch.int8)
-    near = ByteNeighbours(levels, torch.ones(16), torch.zeros(1, 1, 2), torch.ones(1, 1))
+    query, index = torch.zeros(1, 2, 16), torch.zeros(1, 1, dtype=torch.long)
+    near = ByteNeighbours(torch.ones(16), torch.zeros(1, 1, 2), torch.ones(1, 1), query.to(torch.int8), index)
     near.left_in_place(query)
     near.left_anywhere(query)

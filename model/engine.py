@@ -12,7 +12,7 @@ from normalworld.errors import ModelError, SettingsError
 from normalworld.images import Framing
 from normalworld.model.encoder import PATCH, Encoder
 from normalworld.model.features import Features
-from normalworld.model.lanes import CPU_PIECE, GPU_BATCH, piece_size, side_by_side
+from normalworld.model.lanes import CPU_PIECE, GPU_BATCH, even_pieces, piece_size, side_by_side
 from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
@@ -81,7 +81,8 @@ class Engine:
             if advance:
                 advance(len(piece))
 
-        side_by_side(extract, list(whole.batches(piece_size(self.device, patches + 1))), self.device)
+        pieces = even_pieces(len(whole), piece_size(self.device, patches + 1), self.device)
+        side_by_side(extract, [whole[piece] for piece in pieces], self.device)
         return whole
 
     def room(self, pixels: Tensor, patches: int, channels: int) -> Features:

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
-from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied
+from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied, pairwise
 from normalworld.model.kernels import Linear, Product
-from normalworld.model.lanes import piece_size, side_by_side
-from normalworld.model.neighbours import Neighbours, nearest
+from normalworld.model.lanes import even_pieces, piece_size, side_by_side
+from normalworld.model.neighbours import FloatNeighbours, Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
 from normalworld.model.whitening import root_whitening, second_moments, whitening
 
@@ -55,19 +55,21 @@ def _apart(distances: Tensor, kinship: Tensor) -> Tensor:
     return distances + 30 * distances.max() * kinship.to(distances)
 
 
-def _fit_scoring(leftovers: Tensor, back: Tensor, detail: Tensor, groups: Tensor, count: int) -> list[Tensor]:
+def _fit_scoring(
+    leftovers: Tensor, sizes: Tensor, detail: Tensor, groups: Tensor, count: int
+) -> list[Tensor]:
     """Whiten the leftovers of the busy patches, and as much again those that would raise false alarms.
 
     The first matrix is of all the pictures, which stand for `count` groups, and the others of those outside
-    each fold. Shrinkage is towards equal variance of the tokens' own channels, to which `back` leads from the
-    bank's. The whitening keeps the mean square, so that energies mean the same in each fold and in the model.
+    each fold. Shrinkage is towards equal variance in the tokens' own units, in which the bank's channels have
+    `sizes`. The whitening keeps the mean square, so that energies are alike in each fold and in the model.
     """
 
     def fit(moments: Tensor, share: float) -> Tensor:
-        moments = back.T @ moments @ back
+        moments = sizes[:, None] * moments * sizes
         matrix = root_whitening(moments, _SCORE_SHRINKAGE + _FEW_PICTURES_SHRINKAGE / (share * count) ** 2)
-        kept = (moments.trace() + 1e-6) / ((matrix.T @ moments @ matrix).trace() + 1e-6)
-        return back @ matrix * kept.sqrt()
+        kept = (moments.trace() + 1e-6) / ((moments @ matrix * matrix).sum() + 1e-6)
+        return sizes[:, None] * matrix * kept.sqrt()
 
     busy = (detail.square() / detail.square().mean()).expand(len(leftovers), -1)
     first = fit(second_moments(leftovers, busy), 1).to(leftovers.dtype)
@@ -141,25 +143,28 @@ class Exemplars(Term):
         probed = evenly(len(good), min(-(-_COVARIANCE_TOKENS // patches), _COVARIANCE_PICTURES))
         probes = good[probed].tokens
         centre = torch.stack([each.mean(0, dtype=torch.float32) for each in probes]).mean(0)
+        variance = torch.stack([(each - centre).square_().mean() for each in probes]).mean()
         keys = good.keys(centre)
-        kept = most_varied(keys, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
+        distances = pairwise(keys)
+        kept = most_varied(distances, max(_BANK_BYTES // (patches * channels), _LEAST_BANK))
 
         # The probes stand in for new pictures: they meet their near copies last, and never themselves.
-        distances = torch.cdist(keys[probed], keys[kept])
         kinship = (groups[probed, None] == groups[kept]).float() + (probed[:, None] == kept)
-        index, weights = nearest(_apart(distances, kinship))
+        index, weights = nearest(_apart(distances[probed][:, kept], kinship))
         banked = good.some(kept)
 
         def unexpected(probe: int) -> Tensor:
-            near = banked[index[probe]].tokens
+            near = torch.cat([one.tokens for one in banked.some(index[probe]).one_by_one()])
             return second_moments(probes[probe] - torch.tensordot(weights[probe, None].to(dtype), near, 1))
 
         moments = torch.stack(side_by_side(unexpected, range(len(probes)), device)).mean(0)
         matching = whitening(moments, _MATCH_SHRINKAGE)
 
-        peaks = torch.stack(
-            [_project(part, centre, matching).abs_().amax((0, 1)) for part in probes.split(4)]
-        )
+        def into_bank_space(part: Tensor) -> Tensor:
+            return part.copy_(_project(part, centre, matching)).abs().amax((0, 1))
+
+        # Fresh memory is slow, so the probes give theirs to their projections, and those to their leftovers.
+        peaks = torch.stack(side_by_side(into_bank_space, probes.split(4), device))
         step = peaks.amax(0).float().clamp(min=1e-3) * (1.25 / 127)
         bank, norms = _deposits(banked, centre, matching, step)
         detail = _detail(good)
@@ -173,24 +178,22 @@ class Exemplars(Term):
             whitenings=torch.empty(0),
             importance=detail**_DETAIL_POWER,
         )
-        leftovers = probes.new_empty(2, *probes.shape)
+        in_place, anywhere = probes, torch.empty_like(probes)
 
-        def leave(piece: Tensor) -> None:
-            query = _project(probes[piece], centre, matching)
-            near = unwhitened._neighbours(index[piece], weights[piece], like)
-            leftovers[0, piece], leftovers[1, piece] = near.left_in_place(query), near.left_anywhere(query)
+        def leave(piece: slice) -> None:
+            query, near = probes[piece], unwhitened._neighbours(index[piece], weights[piece], like)
+            in_place[piece], anywhere[piece] = near.left_in_place(query), near.left_anywhere(query)
 
-        side_by_side(leave, torch.arange(len(probes)).split(piece_size(device, patches)), device)
-        back = torch.linalg.inv(matching)
+        side_by_side(leave, even_pieces(len(probes), piece_size(device, patches), device), device)
+        sizes = 1 / matching.norm(dim=0)
         fit = partial(
-            _fit_scoring, back=back, detail=detail, groups=groups[probed], count=len(groups.unique())
+            _fit_scoring, sizes=sizes, detail=detail, groups=groups[probed], count=len(groups.unique())
         )
-        whitenings = zip(*side_by_side(fit, list(leftovers), device), strict=True)
+        whitenings = zip(*side_by_side(fit, [in_place, anywhere], device), strict=True)
         # Energies are in per cent of the variance of the tokens.
-        variance = torch.stack([(each - centre).square_().mean() for each in probes]).mean()
         unit = 10 / (variance + 1e-6).sqrt()
         whole, *folds = (replace(unwhitened, whitenings=torch.stack(pair) * unit) for pair in whitenings)
-        return whole, [partial(fold._without_kin, groups[kept]) for fold in folds]
+        return whole, [partial(whole._without_kin, fold, groups[kept]) for fold in folds]
 
     def taught(self, good: Encoded) -> Self:
         bank, norms = _deposits(good, self.centre, self.matching, self.step)
@@ -212,16 +215,19 @@ class Exemplars(Term):
     def __call__(self, features: Features) -> dict[str, Evidence]:
         return self._evidence(features, self._distances(features))
 
-    def _without_kin(self, banked: Tensor, features: Features, groups: Tensor) -> dict[str, Evidence]:
-        return self._evidence(features, _apart(self._distances(features), groups[:, None] == banked))
+    def _without_kin(
+        self, fold: Self, banked: Tensor, features: Features, groups: Tensor
+    ) -> dict[str, Evidence]:
+        return fold._evidence(features, _apart(self._distances(features), groups[:, None] == banked))
 
     @cached_property
     def _key_norms(self) -> Tensor:
-        return self.keys.float().square().sum(1)
+        return torch.cat([part.float().square().sum(1) for part in self.keys.split(_KEYS_IN_CACHE)])
 
     def _distances(self, features: Features) -> Tensor:
-        keys = features.keys(self.centre)
-        parts = self.keys.split(_KEYS_IN_CACHE if keys.is_cpu else len(self.keys))
+        keys = features.key(self.centre)
+        widened = keys.is_cpu and self.keys.dtype != keys.dtype
+        parts = self.keys.split(_KEYS_IN_CACHE if widened else len(self.keys))
         products = torch.cat([keys @ part.float().T for part in parts], dim=1)
         squares = torch.add(self._key_norms, products, alpha=-2) + keys.square().sum(1, keepdim=True)
         return squares.clamp(min=0).sqrt()
@@ -259,10 +265,10 @@ class Exemplars(Term):
         return lengths.square() / whitened.shape[2]
 
     def _neighbours(self, index: Tensor, weights: Tensor, like: Features) -> Neighbours:
-        levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
         step, norms = self.step.to(like.tokens.dtype), self.bank_norms[index]
         if like.in_bytes:
             from normalworld.model.byte_neighbours import ByteNeighbours  # Nothing else waits for Numba.
 
-            return ByteNeighbours(levels, step, norms, weights)
-        return Neighbours(levels.to(step.dtype), step, norms, weights)
+            return ByteNeighbours(step, norms, weights, self.bank, index)
+        levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
+        return FloatNeighbours(step, norms, weights, levels.to(step.dtype))

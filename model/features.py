@@ -1,19 +1,22 @@
 """What the energies are computed from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from normalworld.model.encoder import PATCH
+from normalworld.model.lanes import even_pieces, piece_size, side_by_side
 
 _KEY_GRID = (6, 6)
 # Copies of so many pictures reuse memory. Larger ones get fresh pages, which cost more than the work.
 _FEW = 8
+
+Result = TypeVar("Result")
 
 
 class Encoded(ABC):
@@ -36,13 +39,17 @@ class Encoded(ABC):
     def batches(self, size: int = _FEW) -> Iterator["Features"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def in_lanes(self, work: Callable[["Features"], Result]) -> list[Result]:
+        """The work's results for a few pictures at a time, in order."""
+        like = self[:1].tokens
+        pieces = even_pieces(len(self), piece_size(like.device, like.shape[1]), like.device)
+        return side_by_side(lambda piece: work(self[piece]), pieces, like.device)
+
     def spread(self, most: int) -> "Features":
         return self[evenly(len(self), most)]
 
     def keys(self, centre: Tensor) -> Tensor:
-        """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
-        batches = self.batches(_FEW if centre.is_cpu else 64)
-        return torch.cat([(batch.coarse(_KEY_GRID) - centre).flatten(1) for batch in batches])
+        return torch.cat(self.in_lanes(lambda few: few.key(centre)))
 
     def own_keys(self) -> Tensor:
         """Keys by which these pictures can be compared with each other."""
@@ -81,6 +88,10 @@ class Features(Encoded):
         """The tokens averaged down to a grid of cells, in float32: (batch, cell, channel)."""
         field = self.tokens.float().unflatten(1, self.grid).permute(0, 3, 1, 2)
         return functional.adaptive_avg_pool2d(field, grid).flatten(2).mT
+
+    def key(self, centre: Tensor) -> Tensor:
+        """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
+        return (self.coarse(_KEY_GRID) - centre).flatten(1)
 
     def packed(self, picture: int) -> Tensor:
         """A picture's class token and then its patches, in float16 on the host."""
@@ -123,14 +134,19 @@ def evenly(count: int, most: int) -> Tensor:
     return torch.arange(taken) * count // taken
 
 
-def most_varied(keys: Tensor, count: int, given: Tensor | None = None) -> Tensor:
+def pairwise(keys: Tensor) -> Tensor:
+    """The distance of each key from each. `torch.cdist` would first copy them three times."""
+    products = keys @ keys.T
+    squares = products.diagonal()
+    return (squares[:, None] + squares - 2 * products).clamp(min=0).sqrt()
+
+
+def most_varied(distances: Tensor, count: int, given: Tensor | None = None) -> Tensor:
     """Pick pictures one by one, each the farthest from those picked or `given`, so rare variants stay."""
-    distances = torch.cdist(keys, keys).fill_diagonal_(-1).cpu()
-    given = torch.zeros(len(keys), dtype=torch.bool) if given is None else given
-    picked, to_picked = (
-        list[int](),
-        torch.cat([distances[given], torch.full((1, len(keys)), torch.inf)]).amin(0),
-    )
+    distances = distances.to("cpu", copy=True).fill_diagonal_(-1)
+    given = torch.zeros(len(distances), dtype=torch.bool) if given is None else given
+    to_picked = torch.cat([distances[given], torch.full((1, len(distances)), torch.inf)]).amin(0)
+    picked: list[int] = []
     for _ in range(min(count, int((~given).sum()))):
         picked.append(int(to_picked.argmax()))
         to_picked = torch.minimum(to_picked, distances[picked[-1]])

@@ -12,7 +12,7 @@ from normalworld.model import calibration
 from normalworld.model.alterations import GRADES, artificial_defects, faded, jittered
 from normalworld.model.crossfit import Crossed, energies, energies_of, padded, select
 from normalworld.model.engine import Engine
-from normalworld.model.features import Encoded, Features, Selection, evenly, most_varied
+from normalworld.model.features import Encoded, Features, Selection, evenly, most_varied, pairwise
 from normalworld.model.fusion import Fusion
 from normalworld.model.measures import measure, usual
 from normalworld.model.model import Card, Model, Outlier
@@ -31,8 +31,8 @@ _LEAST_TO_COMPARE = 10
 _EVEN_ANCHORS, _VARIED_ANCHORS = 160, 32
 # The plainest artificial defects get a faded copy, aimed this far above the threshold.
 _FADED, _FADED_MARGIN = 16, 1.0
-# About how much of a defect's strength, in logarithms, goes with one unit of its score.
-_FADING = 0.09
+# How far a defect's score falls with the logarithm of its strength: at least, and at most.
+_LEAST_SLOPE, _MOST_SLOPE = 5.0, 30.0
 
 
 class Examples(NamedTuple):
@@ -145,7 +145,7 @@ def _choose_anchors(good: Encoded, allowed: Tensor) -> Tensor:
     numbers = allowed.nonzero()[:, 0]
     if len(numbers) <= _EVEN_ANCHORS + _VARIED_ANCHORS:
         return numbers
-    varied = most_varied(good.own_keys()[numbers], _VARIED_ANCHORS)
+    varied = most_varied(pairwise(good.own_keys())[numbers][:, numbers], _VARIED_ANCHORS)
     return numbers[torch.cat([evenly(len(numbers), _EVEN_ANCHORS), varied]).unique()]
 
 
@@ -160,15 +160,23 @@ def _challenge(
     full = encode(pixels)
     scores = score(full, sources)
     caught = [grade for grade, each in zip(grades, scores, strict=True) if each > threshold]
-    excess, plainest = (scores - threshold - _FADED_MARGIN).topk(_FADED)
-    strengths = (-_FADING * excess).exp().clamp(0.1, 0.9)
-    faint = encode(faded(pixels[plainest], good.features[sources[plainest]].pixels, strengths))
+    plain, plainest = scores.topk(_FADED)
+    excess = plain - threshold - _FADED_MARGIN
+    fade = partial(faded, full[plainest], good.features[sources[plainest]])
+    # A first try shows each defect's own slope. It falls short, since a lost defect's score is flat.
+    tried = _strengths(excess / _MOST_SLOPE)
+    slopes = (score(fade(tried), sources[plainest]) - plain) / tried.log()
+    faint = fade(_strengths(excess / slopes.clamp(_LEAST_SLOPE, _MOST_SLOPE)))
     names = [good.names[source] for source in (*sources, *sources[plainest])]
     return (
         Examples(names, good.framing, Selection.of(full, faint)),
         torch.cat([scores, score(faint, sources[plainest])]),
         {grade: (caught.count(grade), grades.count(grade)) for grade in GRADES},
     )
+
+
+def _strengths(falls: Tensor) -> Tensor:
+    return (-falls).exp().clamp(0.1, 0.9)
 
 
 def _most_outliers(count: int) -> int:

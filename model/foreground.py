@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from normalworld.model.features import Encoded
+from normalworld.model.lanes import side_by_side
+
 # This share of a picture's mean is added to all its levels, so that ratios of dark pixels stay calm.
 _PEDESTAL = 0.09
 # How far, in halved pixels, the fixed scene may move without showing as a part.
@@ -28,11 +31,12 @@ class Segments(NamedTuple):
     roots: Tensor
 
 
-def fit_scene(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """The `scene` and `level` that `segment` needs, from good pictures."""
-    levels = _halved(pixels)
-    scene = _fit_bounds(levels)
-    return scene, _fit_level(_departure(_relight(levels, scene), scene[1:3]))
+def fit_scene(good: Encoded) -> tuple[Tensor, Tensor]:
+    """The `scene` and `level` that `segment` needs."""
+    halved = good.in_lanes(lambda few: _halved(few.pixels))
+    scene = _fit_bounds(torch.cat(halved))
+    departures = side_by_side(lambda few: _departure(_relight(few, scene), scene[1:3]), halved, scene.device)
+    return scene, _fit_level(torch.cat(departures))
 
 
 def segment(pixels: Tensor, scene: Tensor, level: Tensor) -> Segments:
@@ -94,8 +98,9 @@ def _fit_level(departures: Tensor) -> Tensor:
     values = departures.flatten()[::7]
     level = values.mean()
     for _ in range(20):
-        on_part = values > level
-        level = (values[on_part].mean().nan_to_num(1.0) + values[~on_part].mean()) / 2
+        on_part = (values > level).float()
+        on_scene = 1 - on_part
+        level = ((values @ on_part / on_part.sum()).nan_to_num(1.0) + values @ on_scene / on_scene.sum()) / 2
     return level
 
 

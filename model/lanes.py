@@ -4,6 +4,7 @@ Spreading each small operation over all cores makes them wait for each other hun
 for far longer whenever a decoder or another process takes one of them.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,13 @@ def begin(
     if device.type == "cpu" and 1 < torch.get_num_threads() < _CORES_TO_SHARE * (ahead + len(pieces)):
         return _lanes(torch.get_num_threads(), queue).map(work, pieces)
     return iter([work(piece) for piece in pieces])
+
+
+def even_pieces(count: int, most: int, device: torch.device) -> list[slice]:
+    """Of at most `most` pictures, and as many for each lane, so that all lanes end together."""
+    lanes = torch.get_num_threads() if device.type == "cpu" else 1
+    pieces = min(math.ceil(count / (most * lanes)) * lanes, count)
+    return [slice(count * each // pieces, count * (each + 1) // pieces) for each in range(pieces)]
 
 
 def piece_size(device: torch.device, patches: int) -> int:

@@ -15,7 +15,6 @@ from torch.nn import functional
 from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, Features, evenly
 from normalworld.model.foreground import Segments, fit_scene, segment
-from normalworld.model.lanes import side_by_side
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
 MAX_PARTS = 96
@@ -41,9 +40,10 @@ _LEAST_SPREAD = 0.02
 _MAD_TO_DEVIATION = 1.4826
 
 
-def _fit_segments(pixels: Tensor) -> tuple[Tensor, Tensor, Segments]:
-    scene, level = fit_scene(pixels)
-    return scene, level, segment(pixels, scene, level)
+def _fit_segments(good: Encoded) -> tuple[Tensor, Tensor, Segments]:
+    scene, level = fit_scene(good)
+    pieces = good.in_lanes(lambda few: segment(few.pixels, scene, level))
+    return scene, level, Segments(*map(torch.cat, zip(*pieces, strict=True)))
 
 
 def _median(values: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ class LooseParts(Term):
 
     @classmethod
     def applies(cls, good: Encoded, groups: Tensor) -> bool:
-        segments = _fit_segments(good.spread(_SCENE_PICTURES).pixels)[2]
+        segments = _fit_segments(good.some(evenly(len(good), _SCENE_PICTURES)))[2]
         areas = _part_areas(segments).sum(1)
         area = areas.median()
         return (
@@ -199,7 +199,7 @@ class LooseParts(Term):
     @classmethod
     def _fit_measuring(cls, good: Encoded) -> Self:
         some = good.spread(_SCENE_PICTURES)
-        scene, level, segments = _fit_segments(some.pixels)
+        scene, level, segments = _fit_segments(some)
         on_parts = _by_patch(segments.cover)
         tokens = some.tokens[on_parts >= on_parts.max() / 4].float()
         variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
@@ -220,9 +220,7 @@ class LooseParts(Term):
         )
 
     def _measure_all(self, good: Encoded) -> tuple[Tensor, Tensor]:
-        pieces = torch.arange(len(good)).split(4)
-        measured = side_by_side(lambda piece: self._measure(good[piece])[1:], pieces, self.scene.device)
-        totals, ranked = zip(*measured, strict=True)
+        totals, ranked = zip(*good.in_lanes(lambda few: self._measure(few)[1:]), strict=True)
         return torch.cat(totals), torch.cat(ranked)
 
     def _with_usual(self, totals: Tensor, ranked: Tensor, eras: Tensor) -> Self:

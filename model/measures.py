@@ -26,7 +26,7 @@ def cell_heat(evidence: Mapping[str, Evidence], grid: tuple[int, int]) -> Tensor
 def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Encoded) -> dict[str, Tensor]:
     """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
     cells = cell_heat(evidence, features[:1].grid)
-    exposures = [exposure(batch.pixels) for batch in features.batches()]
+    exposures = features.in_lanes(lambda few: exposure(few.pixels))
     return {
         "score": fusion(energies(evidence)),
         **energies(evidence),

@@ -33,10 +33,7 @@ def near_copies(good: Encoded) -> Tensor:
         return torch.zeros(1, dtype=torch.long)
     from scipy.cluster.hierarchy import fcluster, linkage  # only `fit` waits for scipy
 
-    thumbnails, some = (
-        torch.cat([_thumbnails(batch.pixels) for batch in good.batches()]),
-        evenly(len(good), 8),
-    )
+    thumbnails, some = torch.cat(good.in_lanes(lambda few: _thumbnails(few.pixels))), evenly(len(good), 8)
     distances = torch.cdist(thumbnails, thumbnails)
     pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))]
     neighbour = distances.kthvalue(max(round(len(good) * _NEIGHBOUR_SHARE), 1) + 1).values.median()

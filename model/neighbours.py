@@ -1,5 +1,6 @@
 """The good pictures most like a given one, and what they leave unexplained of its patches."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -21,17 +22,16 @@ def nearest(distances: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Neighbours:
-    """Queries and leftovers are (batch, patch, channel), as precise as `step`."""
+class Neighbours(ABC):
+    """Queries and leftovers are (batch, patch, channel). Queries are as precise as `step`."""
 
-    levels: Tensor  # batch, neighbour, patch, channel; in units of `step`
-    step: Tensor  # channel
+    step: Tensor  # channel: the unit of the bank's levels
     norms: Tensor  # batch, neighbour, patch; squared
     weights: Tensor  # batch, neighbour
 
+    @abstractmethod
     def left_in_place(self, query: Tensor) -> Tensor:
         """Each patch less the mean of those in its place."""
-        return query.addcmul(self._mean().view_as(query), self.step, value=-1)
 
     def left_anywhere(self, query: Tensor) -> Tensor:
         """Any patches, each less the mean of those most like it."""
@@ -41,8 +41,18 @@ class Neighbours:
         expected = self._weigh(query * (self.step * (2 / _TEMPERATURE)), bias)
         return query.addcmul(expected, self.step, value=-1)
 
-    def _mean(self) -> Tensor:
-        return self.weights[:, None].to(self.step.dtype) @ self.levels.flatten(2)
+    @abstractmethod
+    def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
+        """The mean levels of all the neighbours' patches, under a softmax of their products plus the bias."""
+
+
+@dataclass(frozen=True)
+class FloatNeighbours(Neighbours):
+    levels: Tensor  # batch, neighbour, patch, channel
+
+    def left_in_place(self, query: Tensor) -> Tensor:
+        means = self.weights[:, None].to(self.step.dtype) @ self.levels.flatten(2)
+        return query.addcmul(means.view_as(query), self.step, value=-1)
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         pool = self.levels.flatten(1, 2)

@@ -1,6 +1,7 @@
 """The paper's six energies (equations 7 to 12): each is the mean squared z-score of a picture's state."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from normalworld.model.features import Encoded, Features, pooling
 from normalworld.model.hypergraph import incidence
+from normalworld.model.lanes import even_pieces, side_by_side
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
 EPSILON = 1e-6
@@ -18,7 +20,7 @@ BINS = 32
 # Pairs grow with the square of the patches, so a grid of more patches than the paper's is averaged down.
 _PAPER_PATCHES = 256
 _COARSE_PATCHES = 144
-_BATCH = 16
+_BATCH = 8
 
 
 def _pair_cosines(vectors: Tensor) -> Tensor:
@@ -92,11 +94,17 @@ class PaperEnergies(Term):
         )[0]
         shares = torch.stack([torch.ones(len(good), dtype=torch.bool), *outside_folds(groups)]).to(origin)
         shares /= shares.sum(1, keepdim=True)
-        means, squares = origin.new_zeros(2, len(shares), len(origin))
-        for batch, share in zip(good.batches(_BATCH), shares.split(_BATCH, 1), strict=True):
-            offsets = _end_to_end(_states(batch, hyperedges)).sub_(origin)
-            means.addmm_(share, offsets)
-            squares.addmm_(share, offsets.square_())
+
+        def add_up(lane: slice) -> Tensor:
+            sums = origin.new_zeros(2, len(shares), len(origin))
+            for batch in torch.arange(len(good))[lane].split(_BATCH):
+                offsets = _end_to_end(_states(good[batch], hyperedges)).sub_(origin)
+                sums[0].addmm_(shares[:, batch], offsets)
+                sums[1].addmm_(shares[:, batch], offsets.square_())
+            return sums
+
+        lanes = even_pieces(len(good), len(good), origin.device)
+        means, squares = reduce(Tensor.add_, side_by_side(add_up, lanes, origin.device))
         whole, *folds = (
             cls(coarsen, hyperedges, origin + mean, (square - mean.square()).clamp(min=0).sqrt() + epsilon)
             for mean, square in zip(means, squares, strict=True)

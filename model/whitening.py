@@ -14,8 +14,8 @@ def second_moments(rows: Tensor, weights: Tensor | None = None) -> Tensor:
     weights = rows.new_ones(pictures, 1, dtype=torch.float32) if weights is None else weights
     gains, total = (weights / patches).sqrt().to(rows.dtype), weights.new_zeros(channels, channels)
     for part, gain in zip(rows.split(_AT_ONCE), gains.split(_AT_ONCE), strict=True):
-        scaled = part * gain[..., None]
-        total += (scaled.mT @ scaled).sum(0, dtype=torch.float32)
+        scaled = (part * gain[..., None]).flatten(0, 1)
+        total += scaled.T @ scaled
     return total / pictures
 
 

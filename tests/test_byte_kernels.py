@@ -10,7 +10,7 @@ import torch
 
 from normalworld.errors import WeightsError
 from normalworld.model.kernels import Kernels, Linear
-from normalworld.model.neighbours import Neighbours
+from normalworld.model.neighbours import FloatNeighbours
 
 CPU = torch.cpu.get_capabilities()
 if not (CPU.get("avx512_vnni") or CPU.get("avx_vnni")):
@@ -169,12 +169,16 @@ def test_a_plain_patch_keeps_its_faint_texture_however_light_it_is(level):
 def test_the_bank_leaves_the_same_over_in_bytes(patches, count, offset):
     """A query with an offset lies opposite to all of the bank, so that each of its logits is negative."""
     step, weights = noise(384).abs() / 50 + 0.03, noise(2, count, seed=1).softmax(1)
-    levels = (20 * noise(2, count, patches, 384, seed=2) + 30).round().clamp(-127, 127).to(torch.int8)
+    bank = (20 * noise(20, patches, 384, seed=2) + 30).round().clamp(-127, 127).to(torch.int8)
+    index = noise(2, 20, seed=4).argsort()[:, :count]
+    levels = bank[index]
     query = levels[:, 0] * step + noise(2, patches, 384, seed=3) + offset
     parts = step, (levels * step).square().sum(3), weights
-    found, exact = ByteNeighbours(levels, *parts), Neighbours(levels.float(), *parts)
+    found, exact = ByteNeighbours(*parts, bank, index), FloatNeighbours(*parts, levels.float())
     torch.testing.assert_close(found.left_in_place(query), exact.left_in_place(query), atol=1e-4, rtol=0)
     assert errors(*(each.left_anywhere(query[:, 3:]) for each in (found, exact))).max() < 0.05
+    with pytest.raises(ValueError, match="does not hold such pictures"):
+        found.left_in_place(query[:, 3:])
 
 
 def in_a_process(program, cache, **variables):

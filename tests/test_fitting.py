@@ -99,6 +99,14 @@ def test_defects_among_the_good_pictures_are_named_and_do_not_blind_the_model(sc
     assert not scorer.card.blind
 
 
+def test_plain_artificial_defects_are_faded_to_just_above_the_threshold(model):
+    excess = np.array(model.card.challenge_scores) - model.card.threshold
+    plain, faint = np.sort(excess[:36])[-16:], excess[36:]
+    assert len(faint) == 16
+    assert np.median(plain) > 3
+    assert np.median(np.abs(faint - 1)) < 0.5
+
+
 def test_a_decision_names_the_place_of_a_spot(scorer, fresh):
     def spot(levels):
         levels[330:350, 60:80] = (250, 20, 250)

@@ -1,8 +1,9 @@
 import threading
 
+import pytest
 import torch
 
-from normalworld.model.lanes import begin
+from normalworld.model.lanes import begin, even_pieces
 
 CPU = torch.device("cpu")
 
@@ -17,3 +18,13 @@ def test_a_workers_picture_does_not_wait_for_the_pictures_of_a_job():
         assert all(job)
     finally:
         torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 8, 9, 36, 301])
+def test_even_pieces_take_each_picture_once_and_differ_by_at_most_one(count):
+    pieces = [range(count)[piece] for piece in even_pieces(count, 4, CPU)]
+    sizes = {len(piece) for piece in pieces}
+    assert [number for piece in pieces for number in piece] == list(range(count))
+    assert sizes <= {1, 2, 3, 4}
+    assert max(sizes, default=0) - min(sizes, default=0) <= 1
+    assert len(pieces) == count or len(pieces) % torch.get_num_threads() == 0
