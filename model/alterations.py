@@ -86,16 +86,20 @@ def _spoil(picture: Tensor, kind: Kind, size: float, generator: torch.Generator)
     here, there = (
         divmod(int(place), width) for place in torch.multinomial(busy, 2, True, generator=generator)
     )
-    distance = torch.hypot(
-        torch.arange(height)[:, None] - float(here[0]), torch.arange(width) - float(here[1])
-    )
-    levels = picture.float()
+    reach = math.ceil(radius) + 3
+    window = tuple(slice(max(middle - reach, 0), middle + reach + 1) for middle in here)
+    down = torch.arange(height)[window[0], None] - float(here[0])
+    across = torch.arange(width)[window[1]] - float(here[1])
+    distance, levels = torch.hypot(down, across), picture[window].float()
     if kind == "pasted":
-        other = levels.roll((here[0] - there[0], here[1] - there[1]), (0, 1))
+        other = picture.roll((here[0] - there[0], here[1] - there[1]), (0, 1))[window].float()
     elif kind == "erased":
         other = levels[(radius <= distance) & (distance < radius + 3)].median(0).values
     else:
         angle = float(torch.rand(1, generator=generator)) * 2 * math.pi
-        other = levels.roll((round(radius * math.sin(angle)), round(radius * math.cos(angle))), (0, 1))
+        shifts = round(radius * math.sin(angle)), round(radius * math.cos(angle))
+        other = picture.roll(shifts, (0, 1))[window].float()
+    spoilt = picture.clone()
     # A soft rim, so that the defect is found by what it holds and not by a seam.
-    return levels.lerp(other, ((radius - distance) / 3 + 0.5).clamp(0, 1)[..., None]).round().byte()
+    spoilt[window] = levels.lerp(other, ((radius - distance) / 3 + 0.5).clamp(0, 1)[..., None]).round().byte()
+    return spoilt

@@ -164,10 +164,10 @@ def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) ->
 
 def contrast(pixels: Tensor) -> Tensor:
     """How much each pixel's green differs from that to its right and below: (batch, height, width)."""
-    green = pixels[..., 1].float()
+    green = pixels[..., 1].short()
     own = green[:, :-1, :-1]
     steps = (green[:, 1:, :-1] - own).abs_().add_((green[:, :-1, 1:] - own).abs_())
-    return functional.pad(steps, (0, 1, 0, 1))
+    return functional.pad(steps, (0, 1, 0, 1)).float()
 
 
 def exposure(pixels: Tensor) -> dict[str, Tensor]:
