@@ -50,9 +50,8 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in a large matrix product."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side).to(device, dtype)
-    rate = 2 * side**3 / seconds(partial(torch._int_mm if dtype == torch.int8 else torch.mm, matrix, matrix))
-    print(f"A large product in {dtype} runs at {rate / 1e9:,.0f} billion operations a second.\n")
-    return rate
+    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
+    return 2 * side**3 / seconds(partial(multiply, matrix, matrix), repeats=5)
 
 
 def time_stages(bench: Bench, preset: PresetName) -> Stages:
@@ -73,14 +72,28 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     operations += 2 * tokens * channels * (3 * PATCH**2 + channels)
     # The first block's last layer is never in integers.
     delicate = 8 * tokens * channels**2
-    floats = product_rate(engine.device, engine.dtype)
-    others = product_rate(engine.device, torch.int8) if "int8" in engine.name else floats
+    kinds = engine.dtype, torch.int8 if engine.in_bytes else engine.dtype
+    # In turns: on a shared machine, a limit taken in a slow moment would flatter.
+    turns = [
+        (
+            *(product_rate(engine.device, kind) for kind in kinds),
+            seconds(partial(engine.encode, extractor, pixels), repeats=1),
+            seconds(partial(score, batch), repeats=1),
+        )
+        for _ in range(15)
+    ]
+    floats, others, encoder, whole = np.median(turns, axis=0)
+    rates = (
+        f"{rate / 1e9:,.0f} in {kind}"
+        for kind, rate in dict(zip(kinds, (floats, others), strict=True)).items()
+    )
+    print(f"A large product's billions of operations a second: {', '.join(rates)}.\n")
     return Stages(
         operations=operations,
         least=delicate / floats + (operations - delicate) / others,
         decode=seconds(lambda: decode(data, framing)),
-        encoder=seconds(lambda: engine.encode(extractor, pixels)) / batch,
-        whole=seconds(partial(score, batch)) / batch,
+        encoder=encoder / batch,
+        whole=whole / batch,
         alone=seconds(partial(score, 1)),
     )
 
