@@ -64,7 +64,7 @@ def faded(spoilt: Features, originals: Features, strengths: Tensor) -> Features:
     def blend(start: Tensor, end: Tensor) -> Tensor:
         shares = strengths.to(start.device)
         mixed = (
-            one.float().lerp_(other.float(), share)
+            one.float().lerp(other.float(), share)
             for one, other, share in zip(start, end, shares, strict=True)
         )
         return torch.stack(

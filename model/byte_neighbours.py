@@ -42,7 +42,7 @@ class ByteNeighbours(Neighbours):
 def _subtract_means(
     rows: Floats, bank: SignedBytes, step: Floats, index: NDArray[np.int64], weights: Floats
 ) -> None:
-    if rows.shape[1:] != bank.shape[1:] or index.max() >= len(bank):
+    if rows.shape[1:] != bank.shape[1:] or len(step) != bank.shape[2] or index.max() >= len(bank):
         raise ValueError("the bank does not hold such pictures")
     batch, patches, channels = rows.shape
     sums = np.empty(channels, float32)

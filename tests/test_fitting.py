@@ -14,6 +14,7 @@ from normalworld.errors import ModelError
 from normalworld.images import Survey, decode
 from normalworld.messages import ENERGIES
 from normalworld.model import archive
+from normalworld.model.alterations import faded
 from normalworld.model.engine import Engine
 from normalworld.model.examples import read_examples
 from normalworld.model.exemplars import Exemplars
@@ -105,6 +106,19 @@ def test_plain_artificial_defects_are_faded_to_just_above_the_threshold(model):
     assert len(faint) == 16
     assert np.median(plain) > 3
     assert np.median(np.abs(faint - 1)) < 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fading_blends_pixels_and_tokens_alike_however_often_it_is_tried(dtype):
+    def plain(level):
+        tokens = torch.full((2, 4, 8), level, dtype=dtype)
+        return Features(torch.full((2, 28, 28, 3), level, dtype=torch.uint8), tokens, tokens[:, 0].clone())
+
+    spoilt, originals = plain(120), plain(20)
+    for _ in range(2):
+        faint = faded(spoilt, originals, torch.tensor([0.25, 0.5]))
+        for part in (faint.pixels, faint.tokens, faint.class_token):
+            assert [each.unique().tolist() for each in part] == [[45], [70]]
 
 
 def test_a_decision_names_the_place_of_a_spot(scorer, fresh):
