@@ -1,6 +1,5 @@
 """The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
 
-import atexit
 import gc
 import io
 import os
@@ -28,9 +27,8 @@ for module in (serving, lines, versions, jobs, stream, data, upkeep):
 def main() -> None:
     # torch's threads spin 30 times as long by default, which starves workers that share their cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Searching all of torch's objects for garbage, while it loads and again at exit, takes nearly a second.
+    # Searching all of torch's objects for garbage, five times while it loads, takes 0.4 s.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
-    atexit.register(gc.freeze)
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     start_log()
