@@ -78,7 +78,7 @@ def _in_pieces(
             return {name: found for judge in judges for name, found in judge(*pictures).items()}
 
     like = features[:1].tokens
-    # Judges make many small calls of torch, whose cost more pictures share than the encoder takes at once.
+    # Judges make many small calls of torch, so on a CPU they take twice the encoder's pictures at a time.
     device, size = like.device, piece_size(like.device, like.shape[1]) * (2 if like.is_cpu else 1)
     pieces = [(judges, some) for judges, numbers in panels if len(numbers) for some in numbers.split(size)]
     parts, order = side_by_side(work, pieces, device), torch.cat([some for _, some in pieces]).argsort()

@@ -65,9 +65,13 @@ def begin(
     return iter([work(piece) for piece in pieces])
 
 
+def lane_count(device: torch.device) -> int:
+    return torch.get_num_threads() if device.type == "cpu" else 1
+
+
 def even_pieces(count: int, most: int, device: torch.device) -> list[slice]:
     """Of at most `most` pictures, and as many for each lane, so that all lanes end together."""
-    lanes = torch.get_num_threads() if device.type == "cpu" else 1
+    lanes = lane_count(device)
     pieces = min(math.ceil(count / (most * lanes)) * lanes, count)
     return [slice(count * each // pieces, count * (each + 1) // pieces) for each in range(pieces)]
 

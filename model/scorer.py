@@ -18,7 +18,7 @@ from normalworld.model.engine import Engine
 from normalworld.model.features import Features, exposure
 from normalworld.model.graphs import Graphed
 from normalworld.model.hypergraph import HYPEREDGES, incidence
-from normalworld.model.lanes import piece_size, side_by_side
+from normalworld.model.lanes import lane_count, piece_size, side_by_side
 from normalworld.model.model import Model
 
 REGIONS = 3
@@ -93,8 +93,7 @@ class Scorer:
 
     def pieces(self, items: Sequence[Item]) -> list[Sequence[Item]]:
         """Pictures, or what holds them, in as many at a time as this scorer takes and leave no core idle."""
-        lanes = torch.get_num_threads() if self._device.type == "cpu" else 1
-        size = min(self._piece_size, max(math.ceil(len(items) / lanes), 1))
+        size = min(self._piece_size, max(math.ceil(len(items) / lane_count(self._device)), 1))
         return [items[start : start + size] for start in range(0, len(items), size)]
 
     def _run_plainly(self, pictures: Sequence[Pixels]) -> tuple[Tensor, ...]:
