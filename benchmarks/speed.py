@@ -72,7 +72,7 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     operations += 2 * tokens * channels * (3 * PATCH**2 + channels)
     # The first block's last layer is never in integers.
     delicate = 8 * tokens * channels**2
-    kinds = engine.dtype, torch.int8 if engine.in_bytes else engine.dtype
+    kinds = [engine.dtype, torch.int8] if engine.in_bytes else [engine.dtype]
     # In turns: on a shared machine, a limit taken in a slow moment would flatter.
     turns = [
         (
@@ -82,15 +82,12 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
         )
         for _ in range(15)
     ]
-    floats, others, encoder, whole = np.median(turns, axis=0)
-    rates = (
-        f"{rate / 1e9:,.0f} in {kind}"
-        for kind, rate in dict(zip(kinds, (floats, others), strict=True)).items()
-    )
-    print(f"A large product's billions of operations a second: {', '.join(rates)}.\n")
+    *rates, encoder, whole = np.median(turns, axis=0)
+    for kind, rate in zip(kinds, rates, strict=True):
+        print(f"A large product in {kind} runs at {rate / 1e9:,.0f} billion operations a second.\n")
     return Stages(
         operations=operations,
-        least=delicate / floats + (operations - delicate) / others,
+        least=delicate / rates[0] + (operations - delicate) / rates[-1],
         decode=seconds(lambda: decode(data, framing)),
         encoder=encoder / batch,
         whole=whole / batch,
