@@ -16,6 +16,8 @@ from normalworld.store.disk import damaged, sync
 
 # A merge holds about this many rows in memory, and a replay reads this many to fetch one.
 GROUP_ROWS = 65_536
+# Such a file is read at once. Arrow would wait for the interpreter twice for each column.
+_SMALL_BYTES = 2**18
 
 # Parquet has no checksum for the footer, where one wrong bit can rename a column or hide rows from a filter.
 _SEAL_NAME, _BLANK = "normalworld.footer", b"00000000"
@@ -76,10 +78,14 @@ def write(target: Path, schema: pa.Schema, tables: Iterable[pa.Table], notes: Ma
 @contextmanager
 def reading(path: Path) -> Iterator[pq.ParquetFile]:
     """Open a file. Bytes that make no sense raise `DamageError`, and a failure to read them `OSError`."""
-    with path.open("rb") as source:
+    with path.open("rb") as file:
         try:
-            if (seal := _find_seal(source)) and seal[1] != seal[2]:
+            if (seal := _find_seal(file)) and seal[1] != seal[2]:
                 raise damaged(path, "its footer does not match its checksum")
+            source = file
+            if file.seek(0, io.SEEK_END) <= _SMALL_BYTES:
+                file.seek(0)
+                source = pa.BufferReader(file.read())
             yield pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
         except MemoryError:
             raise

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +24,7 @@ from normalworld.workers.quarantine import Quarantine
 from normalworld.workers.routes import Route
 
 _MOST_THREADS = 32
+_MOST_SHARING, _SHARED_BYTES = 8, 2**20
 _DECODING_BYTES = 512 * 2**20
 _READING_BYTES = 256 * 2**20
 # Pillow's usual blocks of 16 MiB stay with the thread that freed them. Larger ones go back to the system.
@@ -52,13 +54,25 @@ class Decoders:
         self._patience = patience
         self._reading, self._decoding = Allowance(_READING_BYTES), Allowance(_DECODING_BYTES)
         PIL.Image.core.set_block_size(_PILLOW_BLOCK_BYTES)  # type: ignore[attr-defined]
-        self._pool = one_core_each(min(os.cpu_count() or 1, _MOST_THREADS), "decoder")
+        self._threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        self._pool = one_core_each(self._threads, "decoder")
 
-    def submit(self, arrival: Arrival) -> Future[None]:
-        return self._pool.submit(self._patience, partial(self._prepare, arrival))
+    def submit(self, arrivals: Sequence[Arrival]) -> list[Future[None]]:
+        """What to wait for, for each. In a backlog, small pictures share the cost of handing them over."""
+        largest = max((len(each.delivery.image.data) or _SHARED_BYTES for each in arrivals), default=1)
+        size = max(min(len(arrivals) // (2 * self._threads), _SHARED_BYTES // largest, _MOST_SHARING), 1)
+        futures: list[Future[None]] = []
+        for start in range(0, len(arrivals), size):
+            some = arrivals[start : start + size]
+            futures += [self._pool.submit(self._prepare_all, some)] * len(some)
+        return futures
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def _prepare_all(self, arrivals: Sequence[Arrival]) -> None:
+        for arrival in arrivals:
+            self._patience(partial(self._prepare, arrival))
 
     def _prepare(self, arrival: Arrival) -> None:
         started, image, limit = time.perf_counter(), arrival.delivery.image, self._settings.max_image_bytes

@@ -154,7 +154,7 @@ class Intake:
         for arrival in ready:
             model, fault = models[arrival.route.line], arrival.delivery.image.fault
             arrival.live, arrival.fault = (None, fault or model) if isinstance(model, str) else (model, fault)
-            self._waiting.append((arrival, self._decoders.submit(arrival)))
+        self._waiting += zip(ready, self._decoders.submit(ready), strict=True)
 
     def _without_superseded(self, batch: list[Arrival]) -> list[Arrival]:
         """If a person has replaced a version since pictures were decoded for it, all in hand start again."""

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,7 +27,7 @@ class Patience:
 
     def __call__(self, step: Callable[[], T]) -> T:
         pause = 0.0
-        with ExitStack() as stalled:
+        try:
             while True:
                 try:
                     return step()
@@ -36,8 +35,11 @@ class Patience:
                     if self.stop is None or self.stop.is_set():
                         raise
                     if not pause:
-                        stalled.enter_context(metrics.STALLED.track_inprogress())
+                        metrics.STALLED.inc()
                     pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
                     log.warning("Trying again in %g s: %s", pause, str(error))
                 # Out here, the error no longer holds the memory of the step that failed.
                 self.stop.wait(pause)
+        finally:
+            if pause:
+                metrics.STALLED.dec()

@@ -13,8 +13,8 @@ from torch import Tensor
 from normalworld.images import Pixels, to_jpeg
 from normalworld.messages import Decision
 from normalworld.model.calibration import NEAR_MISS
-from normalworld.model.encoder import PATCH
 from normalworld.model.features import Features
+from normalworld.model.kernels import PATCH
 from normalworld.settings import Settings
 from normalworld.store.samples import Kind, Sample, Samples, limits
 from normalworld.workers.pace import Pace
