@@ -25,8 +25,8 @@ from stream import kafka
 
 from normalworld.api.inspector import Inspector
 from normalworld.images import decode
-from normalworld.model.encoder import PATCH
 from normalworld.model.examples import read_examples
+from normalworld.model.kernels import PATCH
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
 from normalworld.settings import load_settings

@@ -177,5 +177,5 @@ def _resize(levels: Pixels, framing: Framing) -> Pixels:
     # Each step in torch hands the interpreter to another thread, and those in NumPy do not.
     planes = torch.from_numpy(np.ascontiguousarray(levels).reshape(1, *levels.shape).transpose(0, 3, 1, 2))
     planes = functional.interpolate(planes, (framing.height, framing.width), mode="bicubic", antialias=True)
-    pixels = planes.numpy()[0].transpose(1, 2, 0)
+    pixels: Pixels = planes.numpy()[0].transpose(1, 2, 0)
     return pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)

@@ -8,10 +8,10 @@ import torch
 
 from normalworld.images import Framing, decode, from_jpeg, to_jpeg
 from normalworld.model import archive
-from normalworld.model.encoder import PATCH
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features
 from normalworld.model.fitting import Examples
+from normalworld.model.kernels import PATCH
 from normalworld.model.lanes import side_by_side
 from normalworld.model.model import CARD_FILE, Card
 from normalworld.settings import Settings

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, Features, contrast, evenly
+from normalworld.model.kernels import PATCH
 
 Kind = Literal["pasted", "erased", "moved"]
 # A defect's diameter, as a share of the side of a square with the picture's area.

@@ -33,7 +33,7 @@ class ByteKernels(Kernels):
     def linear(self, layer: Linear) -> Product:
         return product(layer)
 
-    def embedding(self, layer: Linear) -> Embedding:
+    def patch_layer(self, layer: Linear) -> Embedding:
         rounded = in_bytes(layer, PIXEL_CENTRE, _round_by_colour)
 
         def embed(tokens: Tensor, patches: Tensor) -> None:

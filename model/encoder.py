@@ -5,7 +5,8 @@ layer scale, the scale of attention) is folded into that product when the weight
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from normalworld.errors import WeightsError
-from normalworld.model.kernels import PIXEL_CENTRE, Kernels, Linear, normalise
+from normalworld.model.gpu import runs_programs
+from normalworld.model.kernels import PATCH, PIXEL_CENTRE, Kernels, Linear, Steps
 from normalworld.model.weights import Weights
 
-PATCH = 14
 # The ImageNet statistics that DINOv2 was trained with.
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
 _PIXEL_STD = (0.229, 0.224, 0.225)
@@ -37,8 +38,21 @@ def _basis(channels: int, *, turned: bool) -> Tensor:
     return basis
 
 
+def _choose_kernels(like: Tensor, in_bytes: bool) -> Steps[Any]:
+    """Only those who use Numba or Triton wait for its import."""
+    if in_bytes:
+        from normalworld.model.byte_kernels import ByteKernels
+
+        return ByteKernels(like)
+    if runs_programs(like):
+        from normalworld.model.gpu_kernels import GpuKernels
+
+        return GpuKernels(like)
+    return Kernels(like)
+
+
 class Block:
-    def __init__(self, weights: Weights, index: int, basis: Tensor, kernels: Kernels) -> None:
+    def __init__(self, weights: Weights, index: int, basis: Tensor, kernels: Steps[Any]) -> None:
         def linear(name: str) -> Linear:
             prefix = f"encoder.layer.{index}.{name}"
             return Linear(weights.tensors[f"{prefix}.weight"], weights.tensors[f"{prefix}.bias"])
@@ -62,7 +76,7 @@ class Block:
             reader("norm2", *linear("mlp.fc1")), writer("mlp.fc2", "layer_scale2"), first=index == 0
         )
 
-    def update(self, tokens: Tensor) -> None:
+    def update(self, tokens: object) -> None:
         self._attention(tokens)
         self._perceptron(tokens)
 
@@ -78,11 +92,7 @@ class Encoder:
     ) -> None:
         """With `in_bytes`, nearly all products of the blocks are in 8-bit integers."""
         self._like = like = torch.empty(0, device=device, dtype=dtype)
-        kernels = Kernels(like)
-        if in_bytes:
-            from normalworld.model.byte_kernels import ByteKernels  # Nothing else waits for Numba.
-
-            kernels = ByteKernels(like)
+        kernels = _choose_kernels(like, in_bytes)
         self.in_bytes, self._held = in_bytes, kernels.held
         try:
             scale, shift = (weights.tensors[f"layernorm.{name}"] for name in ("weight", "bias"))
@@ -99,7 +109,7 @@ class Encoder:
         kernel = kernel.permute(0, 2, 3, 1) / torch.tensor(_PIXEL_STD)  # out, row, column, colour
         bias = bias + (kernel * (PIXEL_CENTRE / 255 - torch.tensor(_PIXEL_MEAN))).sum((1, 2, 3))
         self._embed = kernels.embedding(Linear(basis @ kernel.flatten(1) / 255, basis @ bias))
-        self._finish = kernels.linear(Linear(scale[:, None] * basis.T, shift))
+        self._end = kernels.ending(Linear(scale[:, None] * basis.T, shift))
         self.digest = weights.digest()
         if in_bytes:
             # The loops are compiled, or read from their cache, before a picture is waiting.
@@ -117,16 +127,10 @@ class Encoder:
 
     def __call__(self, pixels: Tensor, positions: Tensor, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Bytes (batch, height, width, 3) to the mean of the layers' patches, and the last class token."""
-        (batch, height, width, _), dtype = pixels.shape, self._like.dtype
-        patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
-        tokens = positions.repeat(batch, 1, 1)
-        self._embed(tokens[:, 1:], patches.reshape(batch, -1, PATCH * PATCH * 3))
-        mean, share = torch.zeros_like(tokens), math.sqrt(tokens.shape[2]) / len(layers)
+        return self._end(self._after(layers, self._embed(pixels, positions)), len(layers))
+
+    def _after(self, layers: Sequence[int], tokens: object) -> Iterator[object]:
         for number, block in enumerate(self.blocks[: max(layers)], start=1):
             block.update(tokens)
             if number in layers:
-                # As `normalise`, in a quarter of the time.
-                mean.addcdiv_(tokens, torch.linalg.vector_norm(tokens, dim=2, keepdim=True), value=share)
-        mean[:, 0] = normalise(tokens[:, 0])
-        finished = self._finish(mean)
-        return finished[:, 1:].to(dtype).contiguous(), finished[:, 0].to(dtype, copy=True)
+                yield tokens

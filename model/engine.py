@@ -10,8 +10,9 @@ from torch import Tensor
 
 from normalworld.errors import ModelError, SettingsError
 from normalworld.images import Framing
-from normalworld.model.encoder import PATCH, Encoder
+from normalworld.model.encoder import Encoder
 from normalworld.model.features import Features
+from normalworld.model.kernels import PATCH
 from normalworld.model.lanes import CPU_PIECE, GPU_BATCH, even_pieces, piece_size, side_by_side
 from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset

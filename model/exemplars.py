@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied, pairwise
-from normalworld.model.kernels import Linear, Product
+from normalworld.model.gpu import runs_programs
+from normalworld.model.kernels import PATCH, Linear, Product, products
 from normalworld.model.lanes import even_pieces, piece_size, side_by_side
 from normalworld.model.neighbours import FloatNeighbours, Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
@@ -228,8 +228,8 @@ class Exemplars(Term):
         keys = features.key(self.centre)
         widened = keys.is_cpu and self.keys.dtype != keys.dtype
         parts = self.keys.split(_KEYS_IN_CACHE if widened else len(self.keys))
-        products = torch.cat([keys @ part.float().T for part in parts], dim=1)
-        squares = torch.add(self._key_norms, products, alpha=-2) + keys.square().sum(1, keepdim=True)
+        pairs = torch.cat([products(part.float(), keys) for part in parts]).T
+        squares = torch.add(self._key_norms, pairs, alpha=-2) + keys.square().sum(1, keepdim=True)
         return squares.clamp(min=0).sqrt()
 
     def _evidence(self, features: Features, distances: Tensor) -> dict[str, Evidence]:
@@ -270,5 +270,9 @@ class Exemplars(Term):
             from normalworld.model.byte_neighbours import ByteNeighbours  # Nothing else waits for Numba.
 
             return ByteNeighbours(step, norms, weights, self.bank, index)
+        if runs_programs(like.tokens):
+            from normalworld.model.gpu_neighbours import GpuNeighbours
+
+            return GpuNeighbours(step, norms, weights, self.bank, index)
         levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
         return FloatNeighbours(step, norms, weights, levels.to(step.dtype))

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.encoder import PATCH
+from normalworld.model.kernels import PATCH, products
 from normalworld.model.lanes import even_pieces, piece_size, side_by_side
 
 _KEY_GRID = (6, 6)
@@ -86,8 +87,16 @@ class Features(Encoded):
 
     def coarse(self, grid: tuple[int, int]) -> Tensor:
         """The tokens averaged down to a grid of cells, in float32: (batch, cell, channel)."""
-        field = self.tokens.float().unflatten(1, self.grid).permute(0, 3, 1, 2)
-        return functional.adaptive_avg_pool2d(field, grid).flatten(2).mT
+        if self.tokens.is_cuda and self.tokens.dtype != torch.float32:
+            members, sizes = _cell_members(self.grid, grid, self.tokens.device, self.tokens.dtype)
+            return torch.bmm(members.expand(len(self), -1, -1), self.tokens, torch.float32) / sizes
+        # One picture in float32 stays in a core's cache.
+        parts = (
+            self.tokens.unflatten(1, self.grid)
+            .permute(0, 3, 1, 2)
+            .split(1 if self.tokens.is_cpu else len(self))
+        )
+        return torch.cat([functional.adaptive_avg_pool2d(part.float(), grid).flatten(2).mT for part in parts])
 
     def key(self, centre: Tensor) -> Tensor:
         """A coarse grid of tokens about `centre`, by which whole pictures are compared: (batch, values)."""
@@ -136,9 +145,9 @@ def evenly(count: int, most: int) -> Tensor:
 
 def pairwise(keys: Tensor) -> Tensor:
     """The distance of each key from each. `torch.cdist` would first copy them three times."""
-    products = keys @ keys.T
-    squares = products.diagonal()
-    return (squares[:, None] + squares - 2 * products).clamp(min=0).sqrt()
+    pairs = products(keys, keys)
+    squares = pairs.diagonal()
+    return (squares[:, None] + squares - 2 * pairs).clamp(min=0).sqrt()
 
 
 def most_varied(distances: Tensor, count: int, given: Tensor | None = None) -> Tensor:
@@ -160,6 +169,15 @@ def pooling(grid: tuple[int, int], to: tuple[int, int], device: torch.device) ->
         for fine, coarse in zip(grid, to, strict=True)
     )
     return torch.kron(down, across).to(device)
+
+
+@cache  # CUDA graphs rely on these tensors staying where they are.
+def _cell_members(
+    grid: tuple[int, int], to: tuple[int, int], device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Ones, which any precision holds, where `pooling` is not 0; and their number in each cell."""
+    members = pooling(grid, to, device) > 0
+    return members.to(dtype), members.sum(1, keepdim=True).float()
 
 
 def contrast(pixels: Tensor) -> Tensor:

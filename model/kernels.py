@@ -1,12 +1,15 @@
 """The encoder's heavy steps in floating point, each by the fastest route that torch has for the device."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+PATCH = 14
 NORM_EPSILON = 1e-6
 # oneDNN lays weights out for about this many rows.
 _TYPICAL_ROWS = 1024
@@ -28,6 +31,8 @@ Product = Callable[[Tensor], Tensor]
 Update = Callable[[Tensor], object]
 # Adds to the tokens what it makes of their patches of bytes.
 Embedding = Callable[[Tensor, Tensor], object]
+
+Tokens = TypeVar("Tokens")
 
 
 class Linear(NamedTuple):
@@ -61,34 +66,83 @@ class Dense:
         return functional.gelu(rows) if self._gelu else rows
 
 
-class Kernels:
-    """What a block of the encoder is made of, on the device and in the precision of `like`."""
+class Steps(ABC, Generic[Tokens]):
+    """What the encoder is made of, on the device and in the precision of `like`."""
 
     def __init__(self, like: Tensor) -> None:
         self.like = like
         # The precision of the tokens between the steps.
         self.held = like.dtype
 
+    @abstractmethod
+    def embedding(self, layer: Linear) -> Callable[[Tensor, Tensor], Tokens]:
+        """From bytes (batch, height, width, 3) and positions.
+
+        The layer takes a patch's pixels less `PIXEL_CENTRE`, with each one's colours side by side.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Linear, mix: Linear, heads: int) -> Callable[[Tokens], object]:
+        """Adds to the tokens what `normalise`, a layer, `attend` and a layer make of them."""
+
+    @abstractmethod
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Callable[[Tokens], object]:
+        """Adds to the tokens what `normalise`, a layer, GELU and a layer make of them."""
+
+    @abstractmethod
+    def ending(self, layer: Linear) -> Callable[[Iterable[Tokens], int], tuple[Tensor, Tensor]]:
+        """From the tokens after each of so many blocks, which change as the next are asked for.
+
+        The layer takes the mean of their normalised patches, and the last normalised class token.
+        """
+
+
+class Kernels(Steps[Tensor]):
+    def embedding(self, layer: Linear) -> Callable[[Tensor, Tensor], Tensor]:
+        add = self.patch_layer(layer)
+
+        def embed(pixels: Tensor, positions: Tensor) -> Tensor:
+            batch, height, width, _ = pixels.shape
+            patches = pixels.reshape(batch, height // PATCH, PATCH, width // PATCH, PATCH * 3).transpose(2, 3)
+            tokens = positions.repeat(batch, 1, 1)
+            add(tokens[:, 1:], patches.reshape(batch, -1, PATCH * PATCH * 3))
+            return tokens
+
+        return embed
+
+    def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
+        project, join = Dense(qkv, self.like), Dense(mix, self.like)
+        return lambda tokens: tokens.add_(join(attend(project(normalise(tokens)), heads)))
+
+    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
+        widened, narrowed = Dense(widen, self.like, gelu=True), Dense(narrow, self.like)
+        return lambda tokens: tokens.add_(narrowed(widened(normalise(tokens))))
+
+    def ending(self, layer: Linear) -> Callable[[Iterable[Tensor], int], tuple[Tensor, Tensor]]:
+        finish, dtype = self.linear(layer), self.like.dtype
+
+        def end(layers: Iterable[Tensor], count: int) -> tuple[Tensor, Tensor]:
+            mean, share = None, math.sqrt(len(layer.bias)) / count
+            for tokens in layers:
+                mean = torch.zeros_like(tokens) if mean is None else mean
+                # As `normalise`, in a quarter of the time.
+                mean.addcdiv_(tokens, torch.linalg.vector_norm(tokens, dim=2, keepdim=True), value=share)
+            assert mean is not None
+            mean[:, 0] = normalise(tokens[:, 0])
+            finished = finish(mean)
+            return finished[:, 1:].to(dtype).contiguous(), finished[:, 0].to(dtype, copy=True)
+
+        return end
+
     def linear(self, layer: Linear) -> Product:
         return Dense(layer, self.like)
 
-    def embedding(self, layer: Linear) -> Embedding:
-        """The layer takes a patch's pixels less `PIXEL_CENTRE`, with each one's colours side by side."""
+    def patch_layer(self, layer: Linear) -> Embedding:
         # The pixels are scaled down and the weights up: smaller ones would underflow in float16.
         dense = Dense(layer._replace(weight=functional.pad(layer.weight, _PADDING) * PIXEL_CENTRE), self.like)
         return lambda tokens, patches: tokens.add_(
             dense(functional.pad(patches, _PADDING).to(self.like.dtype).div_(PIXEL_CENTRE).sub_(1))
         )
-
-    def attention(self, qkv: Linear, mix: Linear, heads: int) -> Update:
-        """`normalise`, a layer, `attend` and a layer."""
-        project, join = Dense(qkv, self.like), Dense(mix, self.like)
-        return lambda tokens: tokens.add_(join(attend(project(normalise(tokens)), heads)))
-
-    def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
-        """`normalise`, a layer, GELU and a layer."""
-        widened, narrowed = Dense(widen, self.like, gelu=True), Dense(narrow, self.like)
-        return lambda tokens: tokens.add_(narrowed(widened(normalise(tokens))))
 
 
 def attend(qkv: Tensor, heads: int) -> Tensor:
@@ -101,6 +155,16 @@ def attend(qkv: Tensor, heads: int) -> Tensor:
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
     return mixed.transpose(1, 2).flatten(2)
+
+
+def products(rows: Tensor, others: Tensor) -> Tensor:
+    """Of each row with each other, in float32. On AMD, torch's own product is half as fast as oneDNN's."""
+    if rows.is_cpu and _onednn_takes(rows.dtype):
+        found: Tensor = torch.ops.mkldnn._linear_pointwise(
+            rows.contiguous(), others.contiguous(), None, *_then(gelu=False)
+        )
+        return found
+    return rows @ others.T
 
 
 def normalise(rows: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, Features, evenly
 from normalworld.model.foreground import Segments, fit_scene, segment
+from normalworld.model.kernels import PATCH
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
 MAX_PARTS = 96

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.encoder import PATCH
 from normalworld.model.features import Encoded, evenly
+from normalworld.model.kernels import PATCH
 
 # Near copies are this much closer to each other than different parts are.
 _CLOSER = 0.3

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from normalworld.model.features import Encoded, Features, pooling
 from normalworld.model.hypergraph import incidence
+from normalworld.model.kernels import products
 from normalworld.model.lanes import even_pieces, side_by_side
 from normalworld.model.term import Evidence, Judge, Term, outside_folds
 
@@ -27,7 +28,8 @@ def _pair_cosines(vectors: Tensor) -> Tensor:
     """The cosine of each pair (u, v) with u < v."""
     unit, count = functional.normalize(vectors, dim=-1), vectors.shape[1]
     first, second = torch.triu_indices(count, count, 1, device=vectors.device)
-    return (unit @ unit.mT).flatten(1).index_select(1, first * count + second)
+    pairs = torch.stack([products(each, each) for each in unit]) if unit.is_cpu else unit @ unit.mT
+    return pairs.flatten(1).index_select(1, first * count + second)
 
 
 def _histogram(cosines: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from normalworld.images import Framing, Survey
-from normalworld.model.encoder import PATCH
 from normalworld.model.exemplars import Exemplars
 from normalworld.model.fusion import Fusion, Quotient, SoftMaximum
+from normalworld.model.kernels import PATCH
 from normalworld.model.loose_parts import LooseParts
 from normalworld.model.paper import PaperEnergies
 from normalworld.model.term import Term

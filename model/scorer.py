@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import TypeVar
 
@@ -13,13 +14,14 @@ from torch import Tensor
 from normalworld.errors import ModelError
 from normalworld.images import Pixels
 from normalworld.messages import ENERGIES, Region
-from normalworld.model.encoder import PATCH
 from normalworld.model.engine import Engine
 from normalworld.model.features import Features, exposure
-from normalworld.model.graphs import Graphed
+from normalworld.model.graphs import Graphed, Together, in_turn
 from normalworld.model.hypergraph import HYPEREDGES, incidence
+from normalworld.model.kernels import PATCH
 from normalworld.model.lanes import lane_count, piece_size, side_by_side
 from normalworld.model.model import Model
+from normalworld.model.term import Evidence
 
 REGIONS = 3
 # More than any standardised energy, so that a branch given it comes first.
@@ -100,13 +102,16 @@ class Scorer:
         with torch.inference_mode():
             return self._forward(torch.from_numpy(np.stack(pictures)).to(self._device))
 
-    def _forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+    def _forward(self, pixels: Tensor, together: Together = in_turn) -> tuple[Tensor, ...]:
         features = self._extractor(pixels)
-        return *self._judge(features), features.pixels, features.tokens, features.class_token
+        return *self._judge(features, together), features.pixels, features.tokens, features.class_token
 
-    def _judge(self, features: Features) -> tuple[Tensor, Tensor]:
+    def _judge(self, features: Features, together: Together = in_turn) -> tuple[Tensor, Tensor]:
         """A row of numbers for each picture, so that a batch leaves the device in one copy; and its heat."""
-        evidence = {name: found for term in self._terms for name, found in term(features).items()}
+        *by_term, light = together(
+            [*(partial(term, features) for term in self._terms), partial(exposure, features.pixels)]
+        )
+        evidence: dict[str, Evidence] = {name: found for each in by_term for name, found in each.items()}
         self._energies = [name for name in ENERGIES if name in evidence]
         standardised = self.card.fusion.standardise({name: found.energy for name, found in evidence.items()})
         leading = standardised.argmax(1)
@@ -127,7 +132,7 @@ class Scorer:
         columns = [
             self.card.fusion.combine(standardised),
             leading.float(),
-            *exposure(features.pixels).values(),
+            *light.values(),
         ]
         columns += [evidence[name].energy for name in self._energies]
         return torch.cat(

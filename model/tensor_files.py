@@ -46,4 +46,5 @@ def safetensors_file(tensors: Mapping[str, Parts]) -> Iterator[bytes]:
     yield len(header).to_bytes(8, "little") + header
     for _, (_, dtype, parts) in ordered:
         for part in parts:
-            yield part.to("cpu", dtype).numpy().tobytes()
+            # Torch is twice as quick from bfloat16 to float16 by way of float32.
+            yield (part.float() if part.dtype == torch.bfloat16 else part).to("cpu", dtype).numpy().tobytes()

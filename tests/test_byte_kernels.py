@@ -158,8 +158,8 @@ def test_a_plain_patch_keeps_its_faint_texture_however_light_it_is(level):
     edges = Linear((weight - weight.mean(1, keepdim=True)).flatten(1), noise(128, seed=2))
     patches = (level + 2 + noise(2, 9, 588).clamp(-2, 2)).round().byte()
     found, exact = torch.zeros(2, 2, 10, 128)
-    BYTES.embedding(edges)(found[:, 1:], patches)
-    FLOATS.embedding(edges)(exact[:, 1:], patches)
+    BYTES.patch_layer(edges)(found[:, 1:], patches)
+    FLOATS.patch_layer(edges)(exact[:, 1:], patches)
     assert not found[:, 0].any()
     assert 0 < errors(found, exact).max() < 0.03
 
