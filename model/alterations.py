@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.features import Encoded, Features, contrast, evenly
+from normalworld.model.exposure import contrast
+from normalworld.model.features import Encoded, Features, evenly
 from normalworld.model.kernels import PATCH
 
 Kind = Literal["pasted", "erased", "moved"]

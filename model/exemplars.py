@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normalworld.model.features import Encoded, Features, contrast, evenly, most_varied, pairwise
+from normalworld.model.exposure import contrast
+from normalworld.model.features import Encoded, Features, evenly, most_varied, pairwise
 from normalworld.model.gpu import runs_programs
 from normalworld.model.kernels import PATCH, Linear, Product, products
 from normalworld.model.lanes import even_pieces, piece_size, side_by_side
@@ -89,6 +90,9 @@ def _fit_scoring(
 
 
 def _project(tokens: Tensor, centre: Tensor, matching: Tensor) -> Tensor:
+    if tokens.is_cuda and tokens.dtype == torch.float16:
+        # One pass over the tokens, not two. bfloat16 is too coarse to hold the centre's projection.
+        return functional.linear(tokens, matching.T.half(), -(centre @ matching.half().float()).half())
     return (tokens - centre.to(tokens.dtype)) @ matching.to(tokens.dtype)
 
 

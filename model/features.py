@@ -178,20 +178,3 @@ def _cell_members(
     """Ones, which any precision holds, where `pooling` is not 0; and their number in each cell."""
     members = pooling(grid, to, device) > 0
     return members.to(dtype), members.sum(1, keepdim=True).float()
-
-
-def contrast(pixels: Tensor) -> Tensor:
-    """How much each pixel's green differs from that to its right and below: (batch, height, width)."""
-    green = pixels[..., 1].short()
-    own = green[:, :-1, :-1]
-    steps = (green[:, 1:, :-1] - own).abs_().add_((green[:, :-1, 1:] - own).abs_())
-    return functional.pad(steps, (0, 1, 0, 1)).float()
-
-
-def exposure(pixels: Tensor) -> dict[str, Tensor]:
-    """Each picture's mean grey level, from 0 to 1, and its contrast between neighbouring pixels."""
-    return {
-        # Of every other row and column. Rows lie side by side in memory, so they come first.
-        "brightness": pixels[:, ::2].float().mean(1)[:, ::2].mean((1, 2)) / 255,
-        "sharpness": contrast(pixels).mean((1, 2)) / 255,
-    }

@@ -49,10 +49,10 @@ class _Layer:
     def read(self, tokens: Tokens, *, gelu: bool) -> Tensor:
         return self._run(programs.read, READING, tokens.rows, tokens.squares, len(tokens.squares), gelu)
 
-    def write(self, inputs: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        rows = rows.flatten(0, 1)
-        squares = self._bias.new_empty(cdiv(rows.shape[1], WRITING.width), len(rows))
-        return self._run(programs.write, WRITING, inputs, _blocks(rows, list(WRITING[:2])), squares), squares
+    def write(self, inputs: Tensor, rows: Tensor, period: int | None = None) -> tuple[Tensor, Tensor]:
+        count, added = inputs.shape[0] * inputs.shape[1], _blocks(rows.flatten(0, 1), list(WRITING[:2]))
+        squares = self._bias.new_empty(cdiv(rows.shape[2], WRITING.width), count)
+        return self._run(programs.write, WRITING, inputs, added, period or count, squares), squares
 
     def _run(self, program: Any, tiling: Tiling, inputs: Tensor, *more: object) -> Tensor:
         height, width, depth, warps, stages = tiling
@@ -108,7 +108,8 @@ class GpuKernels(Steps[Tokens]):
                 weight.shape[1],
                 warps=2,
             )
-            return Tokens(*embedded.write(patches, positions.repeat(batch, 1, 1)))
+            repeated = positions.repeat(1 + cdiv(WRITING.height, len(positions)), 1, 1)
+            return Tokens(*embedded.write(patches, repeated, len(positions)))
 
         return embed
 

@@ -60,7 +60,7 @@ def read(
     outputs.store([row, column], values.to(tl.float16))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "period"])
 def write(
     inputs: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
@@ -70,12 +70,16 @@ def write(
     inner: tl.constexpr,
     outer: tl.constexpr,
     tokens: tl.tensor_descriptor,
+    period: tl.tensor,
     squares: tl.tensor,
 ) -> None:
-    """The tokens plus a layer, and the sums of the result's squares: (tile across, row)."""
+    """The tokens plus a layer, and the sums of the result's squares: (tile across, row).
+
+    Tokens that repeat after `period` rows need be there only once, and for a tile's height more.
+    """
     row, column, values = _tile(inputs, weight, inner, outer)
     rows, columns = row + tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
-    values += tl.load(bias + columns, columns < outer, 0.0)[None, :] + tokens.load([row, column])
+    values += tl.load(bias + columns, columns < outer, 0.0)[None, :] + tokens.load([row % period, column])
     tl.store(squares + column // values.shape[1] * count + rows, tl.sum(values * values, 1), rows < count)
     outputs.store([row, column], values.to(tl.float16))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normalworld.model import exposure, gpu_exposure
 from normalworld.model.gpu_kernels import GpuKernels
 from normalworld.model.gpu_neighbours import GpuNeighbours
 from normalworld.model.kernels import PATCH, Kernels, Linear, Steps
@@ -20,16 +21,19 @@ _TOLERANCE = 0.01
 def try_programs(device: torch.device, grid: tuple[int, int] = (7, 10)) -> None:
     """Raises `ArithmeticError` unless each row agrees."""
     half, single = (torch.empty(0, device=device, dtype=dtype) for dtype in (torch.float16, torch.float32))
-    found = *_encode(GpuKernels(half), grid), *_compare(half, grid)
-    exact = *_encode(Kernels(single), grid), *_compare(single, grid)
-    for name, ours, theirs in zip(("patches", "class tokens", "means", "matches"), found, exact, strict=True):
+    shape = 2, grid[0] * PATCH, grid[1] * PATCH, 3
+    pixels = torch.randint(256, shape, generator=torch.Generator().manual_seed(1)).to(device, torch.uint8)
+    found = *_encode(GpuKernels(half), pixels), *_compare(half, grid), *gpu_exposure.mean_levels(pixels)
+    exact = *_encode(Kernels(single), pixels), *_compare(single, grid), *exposure.mean_levels(pixels)
+    names = "patches", "class tokens", "means", "matches", "grey levels", "contrasts"
+    for name, ours, theirs in zip(names, found, exact, strict=True):
         error = float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max())
         if not error <= _TOLERANCE:
             raise ArithmeticError(f"its {name} are off by {error:.1%}")
 
 
-def _encode(steps: Steps[Any], grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    random, (rows, columns), size = torch.Generator().manual_seed(0), grid, _CHANNELS
+def _encode(steps: Steps[Any], pixels: Tensor) -> tuple[Tensor, Tensor]:
+    random, size = torch.Generator().manual_seed(0), _CHANNELS
 
     def layer(outputs: int, inputs: int, gain: float = 1.0) -> Linear:
         """Its outputs have a mean of 0, as tokens must."""
@@ -38,9 +42,10 @@ def _encode(steps: Steps[Any], grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
         return Linear(drawn[:, 1:] * gain / inputs**0.5, drawn[:, 0] / 4)
 
     def layers() -> Iterator[object]:
-        pixels = torch.randint(256, (2, rows * PATCH, columns * PATCH, 3), generator=random).byte()
-        positions = layer(size, rows * columns + 1).weight.T.contiguous().to(steps.like)
-        tokens = steps.embedding(layer(size, 3 * PATCH**2, 0.01))(pixels.to(positions.device), positions)
+        positions = (
+            layer(size, pixels[0, ::PATCH, ::PATCH, 0].numel() + 1).weight.T.contiguous().to(steps.like)
+        )
+        tokens = steps.embedding(layer(size, 3 * PATCH**2, 0.01))(pixels, positions)
         yield tokens
         steps.attention(layer(3 * size, size, 0.6), layer(size, size, 3), _HEADS)(tokens)
         yield tokens

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from normalworld.model.crossfit import energies
-from normalworld.model.features import Encoded, exposure
+from normalworld.model.exposure import exposure
+from normalworld.model.features import Encoded
 from normalworld.model.fusion import Fusion
 from normalworld.model.hypergraph import CELLS, HYPEREDGES, incidence
 from normalworld.model.term import Evidence
@@ -26,7 +27,7 @@ def cell_heat(evidence: Mapping[str, Evidence], grid: tuple[int, int]) -> Tensor
 def measure(fusion: Fusion, evidence: Mapping[str, Evidence], features: Encoded) -> dict[str, Tensor]:
     """The score, the energies, the exposure, and the mean heat in each of the 4 x 4 cells."""
     cells = cell_heat(evidence, features[:1].grid)
-    exposures = features.in_lanes(lambda few: exposure(few.pixels))
+    exposures = features.in_lanes(exposure)
     return {
         "score": fusion(energies(evidence)),
         **energies(evidence),

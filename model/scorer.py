@@ -15,7 +15,8 @@ from normalworld.errors import ModelError
 from normalworld.images import Pixels
 from normalworld.messages import ENERGIES, Region
 from normalworld.model.engine import Engine
-from normalworld.model.features import Features, exposure
+from normalworld.model.exposure import exposure
+from normalworld.model.features import Features
 from normalworld.model.graphs import Graphed, Together, in_turn
 from normalworld.model.hypergraph import HYPEREDGES, incidence
 from normalworld.model.kernels import PATCH
@@ -109,7 +110,7 @@ class Scorer:
     def _judge(self, features: Features, together: Together = in_turn) -> tuple[Tensor, Tensor]:
         """A row of numbers for each picture, so that a batch leaves the device in one copy; and its heat."""
         *by_term, light = together(
-            [*(partial(term, features) for term in self._terms), partial(exposure, features.pixels)]
+            [*(partial(term, features) for term in self._terms), partial(exposure, features)]
         )
         evidence: dict[str, Evidence] = {name: found for each in by_term for name, found in each.items()}
         self._energies = [name for name in ENERGIES if name in evidence]
