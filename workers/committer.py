@@ -11,6 +11,7 @@ from typing import NamedTuple
 from normalworld.messages import Decision
 from normalworld.transport.base import Channel, Delivery
 from normalworld.workers import metrics
+from normalworld.workers.heap import Heap
 from normalworld.workers.patience import Patience
 
 _MOST_BATCHES = 8
@@ -34,6 +35,7 @@ class Committer:
         self._record = record
         self._channel = channel
         self._patience = patience
+        self._heap = Heap()
         self._batches: queue.Queue[Batch | None] = queue.Queue(_MOST_BATCHES)
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="committer", daemon=True)
@@ -85,3 +87,4 @@ class Committer:
             self._patience(partial(self._channel.publish, stored))
         metrics.count(stored)
         self._channel.commit(deliveries)
+        self._heap.freed(len(deliveries))
