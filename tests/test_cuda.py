@@ -11,6 +11,7 @@ from normalworld.images import decode
 from normalworld.model.engine import Engine
 from normalworld.model.examples import read_examples
 from normalworld.model.fitting import fit
+from normalworld.model.gpu import runs_programs
 from normalworld.model.scorer import Scorer
 from normalworld.recipe import Recipe
 from normalworld.settings import load_settings
@@ -41,6 +42,25 @@ def test_graphs_score_as_the_cpu_does_in_float32(gpu, model, pictures):
     cpu = Engine(load_settings(device="cpu", precision="float32"))
     np.testing.assert_allclose(
         scores(Scorer(gpu, model), pictures), scores(Scorer(cpu, model), pictures), atol=0.2
+    )
+
+
+def test_the_exposure_is_that_on_the_cpu(gpu, model, pictures):
+    cpu = Engine(load_settings(device="cpu", precision="float32"))
+    ours, theirs = (
+        [(each.brightness, each.sharpness) for each in Scorer(engine, model).findings(pictures)]
+        for engine in (gpu, cpu)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+
+
+def test_a_hopper_card_runs_the_programs_and_they_score_as_its_own_float32_does(gpu, model, pictures):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the programs are for Hopper")
+    assert runs_programs(torch.empty(0, device=gpu.device, dtype=gpu.dtype))
+    plain = Engine(load_settings(device="cuda", precision="float32", batch_size=8))
+    np.testing.assert_allclose(
+        scores(Scorer(gpu, model), pictures), scores(Scorer(plain, model), pictures), atol=0.1
     )
 
 

@@ -4,6 +4,7 @@
 
 import errno
 import threading
+import time
 import weakref
 from datetime import datetime, timedelta
 from itertools import chain, count
@@ -20,6 +21,7 @@ from normalworld.model import engine
 from normalworld.model.scorer import Scorer
 from normalworld.store import log
 from normalworld.store.disk import line_folder
+from normalworld.workers import decoders
 from normalworld.workers.intake import Intake
 from normalworld.workers.scoring import Scoring
 from normalworld.workers.worker import Worker
@@ -51,6 +53,20 @@ def test_what_cannot_be_scored_gets_its_cause_and_stops_no_other_image(bench, tr
         assert cause in decision.reason
     assert good.verdict == "accept"
     assert len(bench.rows()) == 6
+
+
+def test_small_pictures_share_a_decoder_and_a_broken_one_spoils_no_other(bench, tray, monkeypatch):
+    monkeypatch.setattr(decoders, "_MOST_THREADS", 1)
+    monkeypatch.setattr(Run, "poll", lambda run, *given, poll=Run.poll: time.sleep(0.1) or poll(run, *given))
+    sizes, prepare = [], decoders.Decoders._prepare_all
+    monkeypatch.setattr(
+        decoders.Decoders, "_prepare_all", lambda own, some: sizes.append(len(some)) or prepare(own, some)
+    )
+    images = [tray(f"{number}", ("good-0", "missing")[number % 2]) for number in range(12)]
+    images[0::3] = [Image("trays", image.image_id, image.data[:2000]) for image in images[0::3]]
+    verdicts = [decision.verdict for decision in bench.decide(images)]
+    assert verdicts == ["error", "reject", "accept", "error", "accept", "reject"] * 2
+    assert max(sizes) > 1
 
 
 def test_a_new_version_takes_over_between_batches_and_a_resend_keeps_its_verdict(bench, tray):
