@@ -2,7 +2,7 @@
 # Runs a command in the project's environment, which it first sets up or brings up to date.
 #   ./run.sh normalworld demo
 #   ./run.sh pytest
-# It needs Python 3.11 or later, as `python3` or in the variable PYTHON.
+# It needs Python 3.15 or later, as `python3` or in the variable PYTHON.
 set -eu
 
 root=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
@@ -17,7 +17,7 @@ set_up() (
         return
     fi
     if [ ! -x .venv/bin/uv ]; then
-        "$python" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or later.")'
+        "$python" -c 'import sys; sys.version_info >= (3, 15) or sys.exit("Set PYTHON to Python 3.15 or later.")'
         echo "Setting up $root/.venv. The first time, this downloads a few gigabytes, most of it PyTorch."
         "$python" -m venv .venv
         .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
