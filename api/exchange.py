@@ -75,7 +75,7 @@ class Exchange:
 
     @classmethod
     @contextmanager
-    def over(cls, transport: Transport, on_failure: threading.Event) -> Iterator["Exchange"]:
+    def over(cls, transport: Transport, on_failure: threading.Event) -> Iterator[Exchange]:
         exchange = cls()
 
         def send() -> None:

@@ -11,7 +11,7 @@ from normalworld.workers.worker import Worker
 _POLL_SECONDS = 0.05
 
 
-def decide(worker: Worker, images: Iterable[Image]) -> Generator[list[Decision], None, None]:
+def decide(worker: Worker, images: Iterable[Image]) -> Generator[list[Decision]]:
     """Yield the decisions on the images in their order, a batch at a time, as they are made.
 
     If the images or the worker fail, the decisions made until then come first, and then the error.

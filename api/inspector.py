@@ -34,7 +34,7 @@ class Inspector:
         self.engine = Engine(settings)
         self.lines = Lines(self.store.models, self.engine, settings.max_lines)
         self._pace = Pace(settings)
-        self._runs: WeakSet[Generator[list[Decision], None, None]] = WeakSet()
+        self._runs: WeakSet[Generator[list[Decision]]] = WeakSet()
 
     def fit(
         self,
@@ -65,7 +65,7 @@ class Inspector:
         *,
         tags: Mapping[str, str] | None = None,
         dry_run: bool = False,
-    ) -> Generator[list[Decision], None, None]:
+    ) -> Generator[list[Decision]]:
         """Decide on files and folders. A line with no model is an error here, and not a verdict to store."""
         pictures = find_pictures(paths)
         if not pictures:
@@ -74,9 +74,7 @@ class Inspector:
         images = folder_images(line, pictures, tags=tags or {}, max_bytes=self.settings.max_image_bytes)
         return self.decide(images, dry_run=dry_run)
 
-    def decide(
-        self, images: Iterable[Image], *, dry_run: bool = False
-    ) -> Generator[list[Decision], None, None]:
+    def decide(self, images: Iterable[Image], *, dry_run: bool = False) -> Generator[list[Decision]]:
         """Decide on images of any lines, in their order, a batch at a time. A dry run stores nothing."""
         store = None if dry_run else self.store
         run = decide(Worker(self.settings, self.lines, store, Patience(), self._pace), images)

@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
+
+lazy import pyarrow as pa
 
 from normalworld.api.following import follow
 from normalworld.api.sources import files_to_send
@@ -18,12 +20,9 @@ from normalworld.records import Label, Mark
 from normalworld.settings import Settings, load_settings
 from normalworld.store.store import Store
 from normalworld.transport.base import Transport
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from normalworld.api.inspector import Inspector
-    from normalworld.jobs.commission import Commissioned
+lazy from normalworld.api.inspector import Inspector
+lazy from normalworld.jobs.commission import Commissioned
+lazy from normalworld.transport.kafka import KafkaTransport
 
 AnyPath = str | os.PathLike[str]
 # A picture, a folder of them, or several of either.
@@ -45,7 +44,7 @@ class Plant:
 
     def fit(
         self, line: str, pictures: Pictures, recipe: Recipe | None = None, *, replace: bool = False
-    ) -> "Commissioned":
+    ) -> Commissioned:
         """Commission a line from pictures of good parts."""
         return self._inspector.fit(line, _paths(pictures), recipe, replace=replace)
 
@@ -77,7 +76,7 @@ class Plant:
         with self._transport.reader(from_start=from_start) as reader:
             yield chain.from_iterable(follow(reader, idle))
 
-    def query(self, sql: str) -> "pa.Table":
+    def query(self, sql: str) -> pa.Table:
         """The answer to one SELECT over the store's views."""
         return self._store.query(sql)
 
@@ -95,15 +94,11 @@ class Plant:
         self.close()
 
     @cached_property
-    def _inspector(self) -> "Inspector":
-        from normalworld.api.inspector import Inspector
-
+    def _inspector(self) -> Inspector:
         return self._opened.enter_context(Inspector(self.settings))
 
     @cached_property
     def _transport(self) -> Transport:
-        from normalworld.transport.kafka import KafkaTransport
-
         return KafkaTransport(self.settings)
 
 

@@ -12,6 +12,8 @@ from normalworld.messages import Image
 from normalworld.producers.folder import folder_images
 from normalworld.settings import Settings, check_line_name
 from normalworld.transport.references import largest_file
+lazy from normalworld.producers.video import video_images
+lazy from normalworld.producers.watched import watched_images
 
 _VIDEO_NAME = re.compile(
     r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|mpe?g|(m2?)?ts|flv|wmv|asf|mxf|h?26[45]|hevc|mjpe?g|y4m)$", re.I
@@ -37,13 +39,9 @@ def images_from(
 ) -> Iterator[Image]:
     """The frames of a video or camera, or else what appears in a folder. They end once `stop` is set."""
     if is_video(source):
-        from normalworld.producers.video import video_images  # Here, so that only video waits for FFmpeg.
-
         return video_images(line, source, tags=tags, every_seconds=every_seconds, stop=stop)
     if not source:
         raise SettingsError(f"the source of line {line!r} is empty: name a folder, a video or a camera")
-    from normalworld.producers.watched import watched_images
-
     limit = largest_file(settings) if settings.broker else settings.max_image_bytes
     return watched_images(line, Path(source), tags=tags, max_bytes=limit, stop=stop)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count, repeat
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -191,7 +191,7 @@ class Line:
     ) -> list[messages.Decision]:
         """Pictures that are numbered from `first` are stored, and others are a dry run."""
         images = (messages.Image(line, f"part-{n}", data) for n, data in enumerate(pictures, first or 0))
-        return list(chain.from_iterable(self.inspector.decide(images, dry_run=first is None)))
+        return [*batch for batch in self.inspector.decide(images, dry_run=first is None)]
 
     def alerts(self) -> list[str | None]:
         return [event.name for event in self.inspector.store.logs.events.read(line=self.name, kind="alert")]

@@ -9,6 +9,11 @@ import typer
 from normalworld.cli import options, reports
 from normalworld.cli.output import complain, progress_bars, say
 from normalworld.errors import SettingsError
+lazy from normalworld.evaluation.dataset import Dataset
+lazy from normalworld.evaluation.evaluate import evaluate as evaluate_preset
+lazy from normalworld.evaluation.report import check_report, write_report
+lazy from normalworld.model.engine import Engine
+lazy from normalworld.store.store import Store
 
 
 def sql(
@@ -23,8 +28,6 @@ def sql(
     store: options.StoreFolder = None,
 ) -> None:
     """Query verdicts, drift, models and alerts. `SHOW TABLES` lists the views."""
-    from normalworld.store.store import Store
-
     if as_json and as_csv:
         raise SettingsError("give --json or --csv, not both")
     if (query is None) != views:
@@ -56,23 +59,16 @@ def evaluate(
     device: options.Device = None,
 ) -> None:
     """Measure a preset on labelled pictures. Nothing is stored."""
-    from normalworld.evaluation.dataset import Dataset
-
     recipe, pictures = (
         options.recipe(preset, false_reject_rate, resolution, roi, ignore),
         Dataset.read(dataset),
     )
     pictures = pictures if shots is None else pictures.with_shots(shots, seed)
-    from normalworld.evaluation.evaluate import evaluate
-    from normalworld.model.engine import Engine
-
     if report:
-        from normalworld.evaluation.report import check_report, write_report
-
         check_report(report)
     engine = Engine(options.settings(device=device))
     with progress_bars() as progress:
-        result = evaluate(engine, recipe, pictures, progress)
+        result = evaluate_preset(engine, recipe, pictures, progress)
     if as_json:
         print(result.model_dump_json(), flush=True)
     else:

@@ -3,16 +3,19 @@
 import getpass
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from normalworld.cli import options
 from normalworld.cli.output import complain, say
 from normalworld.errors import ModelError, SettingsError
-
-if TYPE_CHECKING:
-    from normalworld.records import JobName
+lazy from normalworld.console.monitor import serving
+lazy from normalworld.jobs.runs import Jobs, describe
+lazy from normalworld.jobs.scheduler import run_scheduler
+lazy from normalworld.records import JobName
+lazy from normalworld.store.store import Store
+lazy from normalworld.store.views import literal
 
 
 def recalibrate(
@@ -56,11 +59,8 @@ def expire(as_json: options.Json = False, store: options.StoreFolder = None) -> 
 
 
 def _run(
-    job: "JobName", line: str | None, as_json: bool, folder: Path | None, device: str | None = None
+    job: JobName, line: str | None, as_json: bool, folder: Path | None, device: str | None = None
 ) -> None:
-    from normalworld.jobs.runs import Jobs, describe
-    from normalworld.store.store import Store
-
     settings = options.settings(store=folder, device=device)
     with Store(settings.store) as store:
         if line is not None:
@@ -92,9 +92,6 @@ def alerts(
     store: options.StoreFolder = None,
 ) -> None:
     """List the alerts whose cause is still there, or acknowledge one."""
-    from normalworld.store.store import Store
-    from normalworld.store.views import literal
-
     with Store(options.settings(store=store).store) as opened:
         if line is not None:
             opened.models.check_known(line)
@@ -126,10 +123,6 @@ def scheduler(
 ) -> None:
     """Run each job when it is due, raise alerts and deliver events, until Ctrl-C or SIGTERM."""
     settings, stop = options.settings(store=store, broker=broker, device=device), options.stop_on_signal()
-    from normalworld.console.monitor import serving
-    from normalworld.jobs.scheduler import run_scheduler
-    from normalworld.store.store import Store
-
     with Store(settings.store) as opened, serving(settings, lambda: not stop.is_set()):
         complain(f"Running the jobs of {opened.root}")
         run_scheduler(settings, opened, stop)

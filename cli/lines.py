@@ -11,6 +11,10 @@ import typer
 from normalworld.cli import options, reports
 from normalworld.cli.output import print_decisions, progress_bars, say
 from normalworld.errors import ModelError
+lazy from normalworld.api.drawing import draw
+lazy from normalworld.api.explanation import explain as explain_picture
+lazy from normalworld.api.inspector import Inspector
+lazy from normalworld.files import find_pictures
 
 
 def fit(
@@ -31,8 +35,6 @@ def fit(
     """Commission a line from pictures of good parts."""
     recipe = options.recipe(preset, false_reject_rate, resolution, roi, ignore)
     settings = options.settings(store=store, device=device)
-    from normalworld.api.inspector import Inspector
-
     with Inspector(settings) as inspector, progress_bars() as progress:
         result = inspector.fit(line, folder, recipe, replace=replace, progress=progress)
     if as_json:
@@ -59,9 +61,6 @@ def inspect(
 ) -> None:
     """Give each picture a verdict, and store it."""
     settings, tags = options.settings(store=store, device=device), options.tags(tag)
-    from normalworld.api.inspector import Inspector
-    from normalworld.files import find_pictures
-
     pictures = find_pictures(paths)
     with Inspector(settings) as inspector, progress_bars() as progress:
         advance = progress("Inspecting", len(pictures))
@@ -82,12 +81,8 @@ def explain(
 ) -> None:
     """Draw why a picture got its score, beside the nearest good example."""
     settings = options.settings(store=store, device=device)
-    from normalworld.api.drawing import draw
-    from normalworld.api.explanation import explain
-    from normalworld.api.inspector import Inspector
-
     with Inspector(settings) as inspector:
-        explanation = explain(inspector, line, picture)
+        explanation = explain_picture(inspector, line, picture)
     draw(explanation, out)
     say(explanation.summary, f"Nearest good example: {explanation.nearest_name}. Drawn in {out}.")
 

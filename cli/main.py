@@ -1,4 +1,4 @@
-"""The `normalworld` command. Each command imports what it needs, so that `--help` and `sql` start at once."""
+"""The `normalworld` command. Commands import lazily, so that `--help` and `sql` start at once."""
 
 import gc
 import io

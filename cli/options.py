@@ -4,17 +4,15 @@ import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+lazy from pydantic import ValidationError
 
 from normalworld.cli.output import log_as_json
 from normalworld.errors import SettingsError
-
-if TYPE_CHECKING:
-    from normalworld.recipe import Recipe
-    from normalworld.settings import Settings
-
+lazy from normalworld.recipe import Recipe
+lazy from normalworld.settings import Settings, describe, load_settings
 
 Line = Annotated[str, typer.Argument(metavar="LINE", help="One product under one camera.")]
 Pictures = Annotated[list[Path], typer.Argument(metavar="PATH...", help="Pictures, or folders of them.")]
@@ -49,9 +47,7 @@ Ignore = Annotated[
 ]
 
 
-def settings(**flags: Any) -> "Settings":
-    from normalworld.settings import load_settings
-
+def settings(**flags: Any) -> Settings:
     loaded = load_settings(**flags)
     if loaded.log_format == "json":
         log_as_json()
@@ -60,12 +56,7 @@ def settings(**flags: Any) -> "Settings":
 
 def recipe(
     preset: str, rate: str | None, resolution: int | None, roi: str | None, ignore: list[str] | None
-) -> "Recipe":
-    from pydantic import ValidationError
-
-    from normalworld.recipe import Recipe
-    from normalworld.settings import describe
-
+) -> Recipe:
     given = {
         "preset": preset,
         "false_reject_rate": None if rate is None else _share(rate),

@@ -4,12 +4,13 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+
+lazy from pythonjsonlogger.json import JsonFormatter
+lazy from rich import progress
+lazy from rich.console import Console
 
 from normalworld.progress import Progress
-
-if TYPE_CHECKING:
-    from normalworld.messages import Decision
+lazy from normalworld.messages import Decision
 
 
 def _inert(text: str) -> str:
@@ -56,17 +57,12 @@ def start_log() -> None:
 
 def log_as_json() -> None:
     """One object a line, with whatever a record was given as `extra`."""
-    from pythonjsonlogger.json import JsonFormatter
-
     names = {"levelname": "level", "name": "logger"}
     _LOG_HANDLER.setFormatter(JsonFormatter([*names, "message"], rename_fields=names, timestamp="time"))
 
 
 @contextmanager
 def progress_bars(*, shown: bool = True) -> Iterator[Progress]:
-    from rich import progress
-    from rich.console import Console
-
     console = Console(stderr=True)
     columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn())
     with progress.Progress(
@@ -89,7 +85,7 @@ def progress_bars(*, shown: bool = True) -> Iterator[Progress]:
         yield begin
 
 
-def describe(decision: "Decision") -> str:
+def describe(decision: Decision) -> str:
     if decision.verdict == "error":
         why = decision.reason
     else:
@@ -100,7 +96,7 @@ def describe(decision: "Decision") -> str:
     return f"{decision.verdict:6}  {decision.image_id}  {why}{notes}".replace("\n", "\\n")
 
 
-def print_decisions(decisions: Iterable["Decision"], as_json: bool) -> None:
+def print_decisions(decisions: Iterable[Decision], as_json: bool) -> None:
     for decision in decisions:
         print(decision.model_dump_json() if as_json else _inert(describe(decision)))
     sys.stdout.flush()

@@ -1,18 +1,15 @@
 """The wording of longer results."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from normalworld.cli.output import pictures
-
-if TYPE_CHECKING:
-    from normalworld.evaluation.evaluate import Evaluation
-    from normalworld.jobs.commission import Commissioned
+lazy from normalworld.evaluation.evaluate import Evaluation
+lazy from normalworld.jobs.commission import Commissioned
 
 _NAMED_OUTLIERS = 10
 
 
-def commissioned(result: "Commissioned") -> Iterator[str]:
+def commissioned(result: Commissioned) -> Iterator[str]:
     card = result.card
     copies = card.pictures - card.distinct_pictures
     yield (
@@ -39,7 +36,7 @@ def commissioned(result: "Commissioned") -> Iterator[str]:
         )
 
 
-def evaluation(result: "Evaluation") -> Iterator[str]:
+def evaluation(result: Evaluation) -> Iterator[str]:
     yield (
         f"{result.dataset}, preset {result.preset}: fitted on {pictures(result.train_pictures)}, "
         f"tested on {result.good_pictures} good and {result.defective_pictures} defective."

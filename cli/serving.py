@@ -6,16 +6,25 @@ import threading
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from normalworld.cli import options, reports
 from normalworld.cli.output import describe, progress_bars, say
 from normalworld.errors import SettingsError
-
-if TYPE_CHECKING:
-    from normalworld.settings import Settings
+lazy from normalworld.api.demo import SUMMARY, Demo
+lazy from normalworld.api.exchange import Exchange
+lazy from normalworld.api.inspector import Inspector
+lazy from normalworld.api.sources import images_from
+lazy from normalworld.api.system import System
+lazy from normalworld.console import monitor
+lazy from normalworld.console.context import Console
+lazy from normalworld.console.server import listen, serving, serving_beside
+lazy from normalworld.recipe import Recipe
+lazy from normalworld.settings import Settings
+lazy from normalworld.store.store import Store
+lazy from normalworld.transport.kafka import KafkaTransport
 
 Host = Annotated[
     str | None,
@@ -26,7 +35,7 @@ Port = Annotated[
 ]
 
 
-def _settings(host: str | None, port: int | None, **flags: Any) -> "Settings":
+def _settings(host: str | None, port: int | None, **flags: Any) -> Settings:
     given = {name: value for name, value in {"host": host, "port": port}.items() if value is not None}
     return options.settings(console=given or None, **flags)
 
@@ -48,11 +57,6 @@ def demo(
     device: options.Device = None,
 ) -> None:
     """Run the whole system on a simulated packing line."""
-    from normalworld.api.demo import SUMMARY, Demo
-    from normalworld.api.system import System
-    from normalworld.console.server import listen, serving_beside
-    from normalworld.recipe import Recipe
-
     settings = _settings(host, port, device=device)
     stay = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty() if stay is None else stay
     with listen(settings.console) as listener, Demo.open(settings, store, seed) as run:
@@ -111,32 +115,24 @@ def run(
         _settings(host, port, store=store, broker=broker, device=device),
         options.stop_on_signal(),
     )
-    from normalworld.api.sources import images_from
-    from normalworld.console import monitor
-    from normalworld.console.server import listen, serving_beside
-
     sources = [
         images_from(settings, line, source, tags=tags, every_seconds=every, stop=stop)
         for line, source in zip(feeds[::2], feeds[1::2], strict=True)
     ]
-    with listen(settings.console) as listener:
-        from normalworld.api.inspector import Inspector
-        from normalworld.api.system import System
-
-        with Inspector(settings) as inspector:
-            # A mistyped name would otherwise store an error for every picture.
-            for line in feeds[::2]:
-                inspector.lines.check_commissioned(line)
-            gc.freeze()  # as in `worker`
-            with (
-                System.running(inspector, stop) as system,
-                serving_beside(system, listener) as address,
-                monitor.serving(settings, system.ready),
-            ):
-                for images in sources:
-                    system.feed(images, heeds_stop=True)
-                say(f"The console is at {address}")
-                stop.wait()
+    with listen(settings.console) as listener, Inspector(settings) as inspector:
+        # A mistyped name would otherwise store an error for every picture.
+        for line in feeds[::2]:
+            inspector.lines.check_commissioned(line)
+        gc.freeze()  # as in `worker`
+        with (
+            System.running(inspector, stop) as system,
+            serving_beside(system, listener) as address,
+            monitor.serving(settings, system.ready),
+        ):
+            for images in sources:
+                system.feed(images, heeds_stop=True)
+            say(f"The console is at {address}")
+            stop.wait()
 
 
 def console(
@@ -151,13 +147,6 @@ def console(
         _settings(host, port, store=store, broker=broker, device=device),
         options.stop_on_signal(),
     )
-    from normalworld.api.exchange import Exchange
-    from normalworld.console import monitor
-    from normalworld.console.context import Console
-    from normalworld.console.server import listen, serving
-    from normalworld.store.store import Store
-    from normalworld.transport.kafka import KafkaTransport
-
     with listen(settings.console) as listener, Store(settings.store) as opened, ExitStack() as stack:
         exchange = (
             stack.enter_context(Exchange.over(KafkaTransport(settings), stop)) if settings.broker else None

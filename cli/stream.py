@@ -15,6 +15,21 @@ import typer
 from normalworld.cli import options
 from normalworld.cli.output import complain, pictures, print_decisions, progress_bars, say
 from normalworld.errors import SettingsError
+lazy from normalworld.api.demo import commission_simulated
+lazy from normalworld.api.following import follow
+lazy from normalworld.api.inspector import Inspector
+lazy from normalworld.api.sources import files_to_send, images_from, is_video
+lazy from normalworld.console.monitor import serving
+lazy from normalworld.jobs.loops import beside
+lazy from normalworld.jobs.watch import keep_watch
+lazy from normalworld.producers.simulated import PackingLine
+lazy from normalworld.recipe import Recipe
+lazy from normalworld.settings import check_line_name
+lazy from normalworld.store.store import Store
+lazy from normalworld.transport.kafka import KafkaTransport
+lazy from normalworld.transport.local_broker import local_broker
+lazy from normalworld.workers import routes
+lazy from normalworld.workers.metrics import ready
 
 
 def broker(
@@ -24,8 +39,6 @@ def broker(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 9092,
 ) -> None:
     """Run a local Apache Kafka broker until Ctrl-C. It needs Java 17, and Maven once."""
-    from normalworld.transport.local_broker import local_broker
-
     with local_broker(folder, port) as address:
         stop = options.stop_on_signal()
         say(f"Kafka is ready. In other terminals: export NORMALWORLD_BROKER={address}")
@@ -50,10 +63,6 @@ def produce(
     broker: options.Broker = None,
 ) -> None:
     """Send pictures to the workers, waiting out any outage of the broker."""
-    from normalworld.api.sources import files_to_send, images_from, is_video
-    from normalworld.settings import check_line_name
-    from normalworld.transport.kafka import KafkaTransport
-
     settings, line, tags = options.settings(broker=broker), check_line_name(line), options.tags(tag)
     video, sent, count = any(map(is_video, sources)), 0, 0
     if (video or watch) and (len(sources) > 1 or (video and watch)):
@@ -85,12 +94,6 @@ def simulate(
     broker: options.Broker = None,
 ) -> None:
     """Send the demo's trays to the workers, after fitting the line if it is new."""
-    from normalworld.api.demo import commission_simulated
-    from normalworld.api.inspector import Inspector
-    from normalworld.producers.simulated import PackingLine
-    from normalworld.recipe import Recipe
-    from normalworld.transport.kafka import KafkaTransport
-
     settings = options.settings(store=store, broker=broker)
     transport = KafkaTransport(settings)
     with Inspector(settings) as inspector, progress_bars() as progress:
@@ -111,23 +114,15 @@ def worker(
     store: options.StoreFolder = None, broker: options.Broker = None, device: options.Device = None
 ) -> None:
     """Score the images of all lines from Kafka, until Ctrl-C or SIGTERM."""
-    from normalworld.transport.kafka import KafkaTransport
-
     settings, stop = options.settings(store=store, broker=broker, device=device), options.stop_on_signal()
     transport = KafkaTransport(settings)
-    from normalworld.api.inspector import Inspector
-    from normalworld.console.monitor import serving
-    from normalworld.jobs.loops import beside
-    from normalworld.jobs.watch import keep_watch
-    from normalworld.workers.metrics import ready
-
-    # Each full collection would otherwise stop all threads for a tenth of a second to walk torch's objects.
-    gc.freeze()
     with (
         serving(settings, ready),
         Inspector(settings) as inspector,
         beside(stop, partial(keep_watch, settings, inspector.store, stop)),
     ):
+        # Each full collection would otherwise stop all threads for 0.1 s to walk torch's objects.
+        gc.freeze()
         inspector.serve(transport, stop)
 
 
@@ -139,9 +134,6 @@ def changeover(
     store: options.StoreFolder = None,
 ) -> None:
     """Give a line the images of a camera or topic that name none. Without arguments, list the routes."""
-    from normalworld.store.store import Store
-    from normalworld.workers import routes
-
     settings = options.settings(store=store)
     if source is not None and line is None:
         raise SettingsError(f"name the line that {source!r} is to feed")
@@ -168,9 +160,6 @@ def decisions(
     broker: options.Broker = None,
 ) -> None:
     """Print decisions as the workers publish them."""
-    from normalworld.api.following import follow
-    from normalworld.transport.kafka import KafkaTransport
-
     settings = options.settings(broker=broker)
     with KafkaTransport(settings).reader(from_start=from_start) as reader:
         complain(f"Reading {settings.kafka.decisions_topic}" + " from now on" * (not from_start))

@@ -10,6 +10,8 @@ import typer
 from normalworld.cli import options
 from normalworld.cli.output import say
 from normalworld.errors import SettingsError
+lazy from normalworld.store.backup import back_up
+lazy from normalworld.store.verify import verify as verify_store
 
 
 def verify(
@@ -23,12 +25,10 @@ def verify(
     store: options.StoreFolder = None,
 ) -> None:
     """Check every checksum in the store. Exits with 1 if damage remains."""
-    from normalworld.store.verify import verify
-
     if source and not repair:
         raise SettingsError("--from changes the store, so it needs --repair")
     states = Counter[str]()
-    for finding in verify(options.settings(store=store).store, repair=repair, backup=source):
+    for finding in verify_store(options.settings(store=store).store, repair=repair, backup=source):
         states[finding.state] += 1
         if finding.state != "sound" and as_json:
             print(json.dumps(finding._asdict(), default=str), flush=True)
@@ -44,8 +44,6 @@ def backup(
     store: options.StoreFolder = None,
 ) -> None:
     """Copy the store, while workers write. A later run copies only what is new."""
-    from normalworld.store.backup import back_up
-
     count = back_up(options.settings(store=store).store, folder)
     say(f"The backup in {folder} is up to date. Files copied: {count:,}")
 

@@ -9,6 +9,10 @@ import typer
 
 from normalworld.cli import options
 from normalworld.cli.output import say
+lazy from normalworld.jobs import approval
+lazy from normalworld.jobs.feedback import give_with_file
+lazy from normalworld.store.store import Store
+lazy from normalworld.store.views import literal
 
 Reason = Annotated[str, typer.Option(help="Recorded, with your name and the time.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [default: your login name]")]
@@ -16,9 +20,6 @@ By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides. [defa
 
 def models(line: options.Line, as_json: options.Json = False, store: options.StoreFolder = None) -> None:
     """List a line's model versions."""
-    from normalworld.store.store import Store
-    from normalworld.store.views import literal
-
     with Store(options.settings(store=store).store) as opened:
         opened.models.check_known(line)
         query = f"FROM models WHERE line = {literal(line)} ORDER BY version"
@@ -35,11 +36,8 @@ def approve(
     store: options.StoreFolder = None,
 ) -> None:
     """Make a model version live, and the baseline that drift is measured from."""
-    from normalworld.jobs.approval import approve
-    from normalworld.store.store import Store
-
     with Store(options.settings(store=store).store) as opened:
-        activation = approve(opened, line, version, by=by or getpass.getuser(), reason=reason)
+        activation = approval.approve(opened, line, version, by=by or getpass.getuser(), reason=reason)
     say(f"Line {line!r} runs version {activation.version}.")
 
 
@@ -47,11 +45,8 @@ def rollback(
     line: options.Line, reason: Reason = "rolled back", by: By = None, store: options.StoreFolder = None
 ) -> None:
     """Undo the latest promotion or approval, and hold all candidates until the next approval."""
-    from normalworld.jobs.approval import rollback
-    from normalworld.store.store import Store
-
     with Store(options.settings(store=store).store) as opened:
-        activation = rollback(opened, line, by=by or getpass.getuser(), reason=reason)
+        activation = approval.rollback(opened, line, by=by or getpass.getuser(), reason=reason)
     say(
         f"Line {line!r} runs version {activation.version} in place of {activation.previous_version}.",
         f"Jobs will hold their candidates until you `approve` a version, such as {activation.version}.",
@@ -73,9 +68,6 @@ def feedback(
     device: options.Device = None,
 ) -> None:
     """Mark an inspected part as good or defective."""
-    from normalworld.jobs.feedback import give_with_file
-    from normalworld.store.store import Store
-
     settings = options.settings(store=store, device=device)
     with Store(settings.store) as opened:
         stored = give_with_file(opened, settings, line, image, label, by=by, reason=reason, picture=picture)

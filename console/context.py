@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from fastapi import Depends, HTTPException, Query, Request
 
@@ -11,10 +11,11 @@ from normalworld.api.exchange import Exchange
 from normalworld.errors import ModelError
 from normalworld.settings import Settings
 from normalworld.store.store import Store
+lazy from normalworld.api.explanation import Explainer
+lazy from normalworld.model.engine import Engine
 
-if TYPE_CHECKING:
-    from normalworld.api.explanation import Explainer
-    from normalworld.model.engine import Engine
+# A dataclass evaluates its annotations, which would import torch. An alias waits.
+type _Engine = Engine
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,11 @@ class Console:
     # Without one, no picture can be inspected.
     exchange: Exchange | None = None
     # That of a worker in this process.
-    engine: "Engine | None" = None
+    engine: _Engine | None = None
     ready: Callable[[], bool] = lambda: True
 
     @cached_property
-    def explainer(self) -> "Explainer":
-        # Here, so that a console answers before it has taken up torch.
-        from normalworld.api.explanation import Explainer
-        from normalworld.model.engine import Engine
-
+    def explainer(self) -> Explainer:
         return Explainer(self.store, self.engine or Engine(self.settings))
 
 

@@ -3,7 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import numpy as np
@@ -19,9 +19,8 @@ from normalworld.records import Label
 from normalworld.store.samples import Sample
 from normalworld.store.store import Store
 from normalworld.store.views import literal
-
-if TYPE_CHECKING:
-    from normalworld.api.explanation import Explanation
+lazy from normalworld.api.explanation import Explanation
+lazy from normalworld.images import to_jpeg
 
 _SHOWN = 8
 _OVERLAY_ZOOM = 2
@@ -96,8 +95,6 @@ async def explanation(request: Request, console: Context, line: KnownLine, key: 
     """Why a kept picture got its score."""
 
     def work() -> Why:
-        from normalworld.images import to_jpeg  # Here, so that the console starts without torch.
-
         found = console.explainer.of_sample(_kept(console.store, line, key))
         return Why(
             summary=found.summary,
@@ -114,7 +111,7 @@ async def explanation(request: Request, console: Context, line: KnownLine, key: 
         return await run_in_threadpool(work)
 
 
-def _overlay(found: "Explanation") -> bytes:
+def _overlay(found: Explanation) -> bytes:
     height, width = (_OVERLAY_ZOOM * side for side in found.picture.shape[:2])
     image = Image.fromarray((255 * found.overlay()).astype(np.uint8))
     image = image.resize((width, height), Image.Resampling.BICUBIC)

@@ -4,7 +4,6 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -14,9 +13,7 @@ from normalworld.console.context import Console
 from normalworld.console.guard import check_exposure
 from normalworld.errors import SettingsError
 from normalworld.settings import ConsoleSettings
-
-if TYPE_CHECKING:
-    from normalworld.api.system import System
+lazy from normalworld.api.system import System
 
 # For the requests in hand, once the process is told to stop.
 _GRACE_SECONDS = 5
@@ -61,7 +58,7 @@ def serving(console: Console, listener: socket.socket, on_failure: threading.Eve
         part.finish()
 
 
-def serving_beside(system: "System", listener: socket.socket) -> AbstractContextManager[str]:
+def serving_beside(system: System, listener: socket.socket) -> AbstractContextManager[str]:
     """With the store, the device and the worker of this process."""
     inspector = system.inspector
     console = Console(inspector.settings, inspector.store, system.exchange, inspector.engine, system.ready)

@@ -68,7 +68,7 @@ def opened(data: bytes) -> Iterator[tuple[Image.Image, int]]:
             if picture.format in ("PNG", "WEBP") and getattr(picture, "is_animated", False):
                 raise PictureError("the file is an animation: save each picture in a file of its own")
             yield picture, _orientation(data, picture)
-    except (PictureError, MemoryError, ImportError):
+    except PictureError, MemoryError, ImportError:
         raise
     except UnidentifiedImageError:
         raise PictureError("the file is not a JPEG, PNG, BMP, TIFF, WebP or PGM picture") from None

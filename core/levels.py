@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.ExifTags import Base as Tag
+lazy import av
 
 from normalworld.errors import PictureError
 from normalworld.formats import UPRIGHT, png_chunks
@@ -48,8 +49,6 @@ def deep_levels(data: bytes, picture: Image.Image) -> Deep | None:
 
 
 def through_ffmpeg(data: bytes, picture: Image.Image, layout: str) -> NDArray[Any]:
-    import av  # Here, since few lines need it and it is slow to import.
-
     if picture.format == "PNG":
         # FFmpeg would inflate compressed text of any length.
         needed = (chunk for kind, chunk in png_chunks(data) if kind in (b"IHDR", b"IDAT"))

@@ -42,7 +42,7 @@ class Image:
         """A time that UTC cannot express could be stored but not read back, so the image goes without it."""
         try:
             captured_at = self.captured_at and self.captured_at.astimezone(UTC)
-        except (OverflowError, ValueError):
+        except OverflowError, ValueError:
             captured_at = None
         object.__setattr__(self, "captured_at", captured_at)
 

@@ -6,6 +6,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+lazy from transformers import ResNetConfig, ResNetForImageClassification
+lazy from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from normalworld.errors import WeightsError
 from normalworld.model.paper import EPSILON
@@ -21,8 +23,6 @@ _BATCH = 8
 def load_resnet(folder: Path | None) -> nn.Module:
     """From `folder/resnet-50`, or else from the hub's cache. transformers itself never calls the hub."""
     config, checkpoint = locate(RESNET, folder)
-    from transformers import ResNetConfig, ResNetForImageClassification
-
     try:
         classifier = ResNetForImageClassification(ResNetConfig.from_json_file(config))
         classifier.load_state_dict(load_file(checkpoint))
@@ -37,8 +37,6 @@ def load_resnet(folder: Path | None) -> nn.Module:
 
 def resnet_scores(network: nn.Module, good: Tensor, test: Tensor, progress: Progress = silent) -> Tensor:
     """The mean squared z-score of each test picture's pooled feature. Both are bytes (batch, y, x, RGB)."""
-    from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
     advance = progress("ResNet-50", len(good) + len(test))
     mean, deviation = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD], device=good.device)
     network, pooled = network.to(good.device), []

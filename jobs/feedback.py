@@ -4,7 +4,6 @@ import getpass
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from normalworld.settings import Settings, describe
 from normalworld.store.samples import LABELLED_PICTURES, Sample
 from normalworld.store.store import Store
 from normalworld.store.views import literal
+lazy from normalworld.jobs.pictures import encode_again
 
 
 def give(
@@ -83,14 +83,10 @@ def give_with_file(
         feedback = Feedback(line=line, label=label, by=by or getpass.getuser(), reason=reason, **given)
     except ValidationError as error:
         raise SettingsError(describe(error)) from None
-    return give(store, feedback, encode=partial(_encode, store, settings, data) if data else None)
-
-
-def _encode(store: Store, settings: Settings, data: bytes, row: dict[str, Any]) -> Sample:
-    # Here, so that labels on kept pictures do not wait for torch.
-    from normalworld.jobs.pictures import encode_again
-
-    return encode_again(store, settings, data, row)
+    # `partial` would import torch, which labels on kept pictures need not wait for.
+    return give(
+        store, feedback, encode=(lambda row: encode_again(store, settings, data, row)) if data else None
+    )
 
 
 def _inspection(store: Store, feedback: Feedback) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from normalworld.records import Event
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 from normalworld.transport.webhook import open_webhook
+lazy from normalworld.transport.kafka_records import open_events
 
 # An event is given up when it is this old.
 HORIZON = timedelta(days=7)
@@ -33,9 +34,6 @@ class Destination(NamedTuple):
 
 def destinations(settings: Settings) -> Iterator[Destination]:
     if settings.broker:
-        # Here, so that a process without a broker does not wait for its client.
-        from normalworld.transport.kafka_records import open_events
-
         name = f"topic-{key_of(settings.kafka.events_topic)}"
         yield Destination("events topic", name, TOPIC_FAILING, partial(open_events, settings))
     if settings.webhook:

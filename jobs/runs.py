@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from prometheus_client import Counter, Histogram
 
@@ -15,9 +14,10 @@ from normalworld.records import JobName, Result, Run
 from normalworld.settings import Settings
 from normalworld.store.store import Store
 from normalworld.store.views import literal
-
-if TYPE_CHECKING:
-    from normalworld.model.engine import Engine
+lazy from normalworld.jobs.drift import check_drift
+lazy from normalworld.jobs.recalibrate import recalibrate
+lazy from normalworld.jobs.refit import refit
+lazy from normalworld.model.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _SECONDS = Histogram(
 class Jobs:
     """Threads may share it. Unless it is given an engine, it makes one when a job first needs it."""
 
-    def __init__(self, settings: Settings, store: Store, engine: "Engine | None" = None) -> None:
+    def __init__(self, settings: Settings, store: Store, engine: Engine | None = None) -> None:
         self._settings = settings
         self._store = store
         self._lock = threading.Lock()
@@ -44,12 +44,6 @@ class Jobs:
     def _work(self, job: JobName, line: str | None) -> Result:
         if line is None:
             return {"compact": upkeep.compact, "expire": upkeep.expire}[job](self._store, self._settings)
-        # Here, so that upkeep does not wait for torch.
-        from normalworld.jobs.drift import check_drift
-        from normalworld.jobs.recalibrate import recalibrate
-        from normalworld.jobs.refit import refit
-        from normalworld.model.engine import Engine
-
         with self._lock:
             self._engine = self._engine or Engine(self._settings)
         work = {"recalibrate": recalibrate, "refit": refit, "drift": check_drift}[job]

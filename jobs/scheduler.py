@@ -6,7 +6,6 @@ import threading
 import time
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -21,9 +20,7 @@ from normalworld.jobs.watch import watch_loops
 from normalworld.records import JobName
 from normalworld.settings import Settings
 from normalworld.store.store import Store
-
-if TYPE_CHECKING:
-    from normalworld.model.engine import Engine
+lazy from normalworld.model.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +41,7 @@ _AT_ONCE = datetime.fromtimestamp(0, UTC)
 
 
 def run_scheduler(
-    settings: Settings, store: Store, stop: threading.Event, engine: "Engine | None" = None
+    settings: Settings, store: Store, stop: threading.Event, engine: Engine | None = None
 ) -> None:
     """Run jobs, keep watch and take feedback until `stop` is set. Jobs that have begun are finished."""
     dispatcher = _Dispatcher(Jobs(settings, store, engine), Timetable(settings, store), stop)

@@ -92,7 +92,7 @@ class Tail(NamedTuple):
     scale: float
 
     @classmethod
-    def of_stream(cls, scores: Scores, rate: float) -> "Tail":
+    def of_stream(cls, scores: Scores, rate: float) -> Tail:
         """From the scores of all parts, accepted or not, among which there may be defects.
 
         Accepted scores alone lack the tail, and all scores have that of the defects. So an exponential is

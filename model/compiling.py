@@ -5,14 +5,12 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
-
-Loop = TypeVar("Loop", bound=Callable[..., object])
 
 
 @cache
@@ -38,7 +36,7 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def compiled(loop: Loop) -> Loop:
+def compiled[Loop: Callable[..., object]](loop: Loop) -> Loop:
     """It runs without the interpreter's lock, and does not check its indices."""
     dispatcher: Any = numba.njit(nogil=True, fastmath=True, error_model="numpy")(loop)
     with suppress(RuntimeError):  # There is no folder to write to.

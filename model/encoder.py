@@ -17,6 +17,8 @@ from normalworld.errors import WeightsError
 from normalworld.model.gpu import runs_programs
 from normalworld.model.kernels import PATCH, PIXEL_CENTRE, Kernels, Linear, Steps
 from normalworld.model.weights import Weights
+lazy from normalworld.model.byte_kernels import ByteKernels
+lazy from normalworld.model.gpu_kernels import GpuKernels
 
 # The ImageNet statistics that DINOv2 was trained with.
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
@@ -39,14 +41,9 @@ def _basis(channels: int, *, turned: bool) -> Tensor:
 
 
 def _choose_kernels(like: Tensor, in_bytes: bool) -> Steps[Any]:
-    """Only those who use Numba or Triton wait for its import."""
     if in_bytes:
-        from normalworld.model.byte_kernels import ByteKernels
-
         return ByteKernels(like)
     if runs_programs(like):
-        from normalworld.model.gpu_kernels import GpuKernels
-
         return GpuKernels(like)
     return Kernels(like)
 

@@ -18,6 +18,7 @@ from normalworld.model.model import Backbone
 from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
 from normalworld.settings import Settings
+lazy from normalworld.model.byte_neighbours import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +96,6 @@ class Engine:
     def _encoder(self, name: str, depth: int) -> Encoder:
         if (name, depth) not in self._encoders:
             if self.in_bytes:
-                from normalworld.model.byte_neighbours import warm_up  # Nothing else waits for Numba.
-
                 warm_up()
             self._encoders[name, depth] = Encoder(
                 load_weights(name, depth, self.weights), self.device, self.dtype, in_bytes=self.in_bytes

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,8 +21,6 @@ from normalworld.recipe import Recipe
 # More add little, and each takes a megabyte of memory several times over.
 MAX_PICTURES = 1000
 _NAMED_FAULTS = 10
-
-T = TypeVar("T")
 
 
 def read_examples(
@@ -48,7 +45,7 @@ def read_features(
     return engine.encode(extractor, torch.from_numpy(np.stack(pictures)), progress("Encoding", len(paths)))
 
 
-def _read_all(
+def _read_all[T](
     read: Callable[[bytes], T], paths: Sequence[Path], advance: Callable[[int], None] | None = None
 ) -> list[T]:
     """Read every file, or name those that cannot be used. A model must not silently lack some."""

@@ -21,6 +21,9 @@ from normalworld.model.lanes import even_pieces, piece_size, side_by_side
 from normalworld.model.neighbours import FloatNeighbours, Neighbours, nearest
 from normalworld.model.term import FOLDS, Evidence, Judge, Term, outside_folds
 from normalworld.model.whitening import root_whitening, second_moments, whitening
+lazy from normalworld.model.byte_kernels import product
+lazy from normalworld.model.byte_neighbours import ByteNeighbours
+lazy from normalworld.model.gpu_neighbours import GpuNeighbours
 
 _BANK_BYTES = 36 * 2**20
 _LEAST_BANK = 48
@@ -256,8 +259,6 @@ class Exemplars(Term):
 
     @cached_property
     def _byte_whitenings(self) -> list[Product]:
-        from normalworld.model.byte_kernels import product  # Nothing else waits for Numba.
-
         return [product(Linear(matrix.T, torch.zeros(len(matrix)))) for matrix in self.whitenings.float()]
 
     def _heat(self, leftovers: Tensor, energy: int, like: Features) -> Tensor:
@@ -271,12 +272,8 @@ class Exemplars(Term):
     def _neighbours(self, index: Tensor, weights: Tensor, like: Features) -> Neighbours:
         step, norms = self.step.to(like.tokens.dtype), self.bank_norms[index]
         if like.in_bytes:
-            from normalworld.model.byte_neighbours import ByteNeighbours  # Nothing else waits for Numba.
-
             return ByteNeighbours(step, norms, weights, self.bank, index)
         if runs_programs(like.tokens):
-            from normalworld.model.gpu_neighbours import GpuNeighbours
-
             return GpuNeighbours(step, norms, weights, self.bank, index)
         levels = self.bank.index_select(0, index.flatten()).unflatten(0, index.shape)
         return FloatNeighbours(step, norms, weights, levels.to(step.dtype))

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from normalworld.model.features import Features
 from normalworld.model.gpu import runs_programs
+lazy from normalworld.model import gpu_exposure
 
 
 def contrast(pixels: Tensor) -> Tensor:
@@ -24,8 +25,6 @@ def mean_levels(pixels: Tensor) -> tuple[Tensor, Tensor]:
 def exposure(features: Features) -> dict[str, Tensor]:
     """Each picture's mean grey level, from 0 to 1, and its contrast between neighbouring pixels."""
     if runs_programs(features.tokens):
-        from normalworld.model import gpu_exposure
-
         grey, steps = gpu_exposure.mean_levels(features.pixels)
     else:
         grey, steps = mean_levels(features.pixels)

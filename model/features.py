@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ _KEY_GRID = (6, 6)
 # Copies of so many pictures reuse memory. Larger ones get fresh pages, which cost more than the work.
 _FEW = 8
 
-Result = TypeVar("Result")
-
 
 class Encoded(ABC):
     """Any number of pictures with their tokens, which need not lie side by side in memory."""
@@ -27,26 +25,26 @@ class Encoded(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, pictures: Tensor | slice) -> "Features":
+    def __getitem__(self, pictures: Tensor | slice) -> Features:
         """One or more, by number or by mask, side by side. That may take a copy."""
 
     @abstractmethod
-    def one_by_one(self) -> Sequence["Features"]: ...
+    def one_by_one(self) -> Sequence[Features]: ...
 
-    def some(self, pictures: Tensor) -> "Selection":
+    def some(self, pictures: Tensor) -> Selection:
         """By number or by mask, without a copy."""
         return Selection(_pick(self.one_by_one(), pictures))
 
-    def batches(self, size: int = _FEW) -> Iterator["Features"]:
+    def batches(self, size: int = _FEW) -> Iterator[Features]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def in_lanes(self, work: Callable[["Features"], Result]) -> list[Result]:
+    def in_lanes[Result](self, work: Callable[[Features], Result]) -> list[Result]:
         """The work's results for a few pictures at a time, in order."""
         like = self[:1].tokens
         pieces = even_pieces(len(self), piece_size(like.device, like.shape[1]), like.device)
         return side_by_side(lambda piece: work(self[piece]), pieces, like.device)
 
-    def spread(self, most: int) -> "Features":
+    def spread(self, most: int) -> Features:
         return self[evenly(len(self), most)]
 
     def keys(self, centre: Tensor) -> Tensor:
@@ -72,7 +70,7 @@ class Features(Encoded):
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, pictures: Tensor | slice) -> "Features":
+    def __getitem__(self, pictures: Tensor | slice) -> Features:
         parts = self.pixels, self.tokens, self.class_token
         if isinstance(pictures, slice):
             pixels, tokens, class_token = (part[pictures] for part in parts)
@@ -82,7 +80,7 @@ class Features(Encoded):
             pixels, tokens, class_token = (part.index_select(0, numbers) for part in parts)
         return Features(pixels, tokens, class_token, self.in_bytes)
 
-    def one_by_one(self) -> list["Features"]:
+    def one_by_one(self) -> list[Features]:
         return list(self.batches(1))
 
     def coarse(self, grid: tuple[int, int]) -> Tensor:

@@ -6,6 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+lazy from normalworld.model.gpu_trial import try_programs
+
 log = logging.getLogger(__name__)
 
 # The programs are tiled for its shared memory and copy engine, and have been timed on no other.
@@ -21,8 +23,6 @@ def _passes_trial(device: torch.device) -> bool:
     if torch.cuda.get_device_capability(device)[0] != _HOPPER:
         return False
     try:
-        from normalworld.model.gpu_trial import try_programs
-
         try_programs(device)
     except torch.OutOfMemoryError:
         raise

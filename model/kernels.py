@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,8 +31,6 @@ Product = Callable[[Tensor], Tensor]
 Update = Callable[[Tensor], object]
 # Adds to the tokens what it makes of their patches of bytes.
 Embedding = Callable[[Tensor, Tensor], object]
-
-Tokens = TypeVar("Tokens")
 
 
 class Linear(NamedTuple):
@@ -66,7 +64,7 @@ class Dense:
         return functional.gelu(rows) if self._gelu else rows
 
 
-class Steps(ABC, Generic[Tokens]):
+class Steps[Tokens](ABC):
     """What the encoder is made of, on the device and in the precision of `like`."""
 
     def __init__(self, like: Tensor) -> None:

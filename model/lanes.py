@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 
@@ -18,9 +17,6 @@ _USUAL_PATCHES = 640
 # With so many cores for each piece, all cores together are done sooner. Two gain a seventh, and lose more
 # whenever another thread takes one of them.
 _CORES_TO_SHARE = 4
-
-Piece = TypeVar("Piece")
-Result = TypeVar("Result")
 
 
 def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
@@ -43,13 +39,13 @@ def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
 _lanes = cache(one_core_each)
 
 
-def side_by_side(
+def side_by_side[Piece, Result](
     work: Callable[[Piece], Result], pieces: Sequence[Piece], device: torch.device
 ) -> list[Result]:
     return list(begin(work, pieces, device))
 
 
-def begin(
+def begin[Piece, Result](
     work: Callable[[Piece], Result],
     pieces: Sequence[Piece],
     device: torch.device,

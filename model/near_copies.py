@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+lazy from scipy.cluster.hierarchy import fcluster, linkage
 
 from normalworld.model.features import Encoded, evenly
 from normalworld.model.kernels import PATCH
@@ -31,8 +32,6 @@ def near_copies(good: Encoded) -> Tensor:
     """
     if len(good) == 1:
         return torch.zeros(1, dtype=torch.long)
-    from scipy.cluster.hierarchy import fcluster, linkage  # only `fit` waits for scipy
-
     thumbnails, some = torch.cat(good.in_lanes(lambda few: _thumbnails(few.pixels))), evenly(len(good), 8)
     distances = torch.cdist(thumbnails, thumbnails)
     pairs = distances[tuple(torch.triu_indices(len(good), len(good), 1))]

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -30,8 +28,6 @@ _PRECEDENCE = 1000.0
 # How far another device may move the probes' scores on average. Scores are standardised: near a threshold
 # for 1%, this shift changes the false-reject rate by about a third of itself.
 _PROBE_TOLERANCE = 0.2
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,9 +88,9 @@ class Scorer:
     def findings(self, pictures: Sequence[Pixels]) -> list[Finding]:
         """Score any number of pictures."""
         found = side_by_side(lambda piece: self(piece).findings, self.pieces(pictures), self._device)
-        return list(chain.from_iterable(found))
+        return [*each for each in found]
 
-    def pieces(self, items: Sequence[Item]) -> list[Sequence[Item]]:
+    def pieces[Item](self, items: Sequence[Item]) -> list[Sequence[Item]]:
         """Pictures, or what holds them, in as many at a time as this scorer takes and leave no core idle."""
         size = min(self._piece_size, max(math.ceil(len(items) / lane_count(self._device)), 1))
         return [items[start : start + size] for start in range(0, len(items), size)]

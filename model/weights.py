@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+lazy from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from normalworld.errors import WeightsError
 
@@ -60,8 +61,6 @@ def _layer_of(name: str) -> int:
 
 def _from_hub(encoder: str, name: str) -> Path:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read when the library is first imported
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
     cached = try_to_load_from_cache(encoder, name)
     try:
         return Path(cached if isinstance(cached, str) else hf_hub_download(encoder, name))

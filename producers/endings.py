@@ -26,7 +26,7 @@ def ending_of(data: bytes) -> Ending:
         if data.startswith(signature):
             try:
                 return find(data)
-            except (struct.error, SyntaxError, LookupError, OSError, TypeError, ValueError):
+            except struct.error, SyntaxError, LookupError, OSError, TypeError, ValueError:
                 break
     return Ending(False)
 
@@ -79,7 +79,7 @@ def _tiff(data: bytes) -> Ending:
     file.seek(tags.next)
     try:
         tags.load(file)
-    except (EOFError, OverflowError):
+    except EOFError, OverflowError:
         return Ending(False)
     return _sized(
         data,

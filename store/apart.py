@@ -13,6 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
+lazy import pyarrow as pa
+
 from normalworld import errors
 from normalworld.errors import NormalworldError, QueryError
 from normalworld.store import export
@@ -65,8 +67,6 @@ def answered(root: Path, sql: str, shape: Shape, limits: Limits) -> Iterator[Pat
 def _answer(root: Path, sql: str, shape: Shape, limits: Limits, target: Path) -> None:
     views = all_views(Disk(root, GRACE_SECONDS))
     if shape == "arrow":
-        import pyarrow as pa
-
         table = run(sql, views, Answer.table, limits)
         with pa.ipc.new_file(str(target), table.schema) as file:
             file.write_table(table)

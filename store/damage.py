@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from normalworld.store.disk import Disk, list_names, make_folder, publish
+lazy from normalworld.store.logs import Logs  # The logs report their own damage.
 
 
 def aside(disk: Disk, folder: Path) -> Path:
@@ -31,8 +32,6 @@ def set_aside(disk: Disk, path: Path, message: str, *, keep: bool = True) -> Non
 
 def alert(disk: Disk, subject: Path, message: str, *, mended: bool = False) -> None:
     """Open the alert about a file or folder, or clear it."""
-    from normalworld.store.logs import Logs  # Here, as the logs report their own damage.
-
     name = f"damage to {subject.relative_to(disk.root)}"
     with closing(Logs(disk)) as logs:
         tell = logs.alerts.clear if mended else logs.alerts.open

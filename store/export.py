@@ -94,7 +94,7 @@ def _table(answer: Answer, out: IO[str]) -> None:
     with _spool() as body:
         for row in answer.stream(_each_column(answer, cell)):
             cells = list(map(_legible, row))
-            widths = list(map(max, widths, map(len, cells)))
+            widths = list(map(max, widths, map(len, cells), strict=True))
             body.write(json.dumps(cells) + "\n")
         write_row(header)
         write_row(["-" * width for width in widths])

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,9 +35,6 @@ _MIXERS = np.array(
 )
 
 
-Row = TypeVar("Row")
-
-
 class Part(NamedTuple):
     """A row group: what is read to confirm a key and fetch its row."""
 
@@ -51,7 +48,7 @@ def _fingerprints(keys: pa.Array) -> NDArray[np.uint64]:
     return (words.reshape(-1, 4) @ _MIXERS) & ~_PART_MASK
 
 
-class KeyIndex(Generic[Row]):
+class KeyIndex[Row]:
     """Follows the log as any process adds to it. Threads may share it; it never waits for a sync."""
 
     def __init__(self, disk: Disk, folder: Path, decode: Callable[[pa.Table], dict[str, Row]]) -> None:

@@ -1,7 +1,6 @@
 """A log of small records of one kind."""
 
 from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
 
 import pyarrow as pa
 
@@ -10,10 +9,8 @@ from normalworld.store import columns, parquet
 from normalworld.store.disk import Disk
 from normalworld.store.log import Log
 
-Kind = TypeVar("Kind", bound=Record)
 
-
-class Journal(Generic[Kind]):
+class Journal[Kind: Record]:
     def __init__(self, disk: Disk, name: str, kind: type[Kind]) -> None:
         self._columns = columns.JOURNALS[name]
         self._kind = kind

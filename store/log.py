@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Generic
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,13 +12,13 @@ from normalworld.store import parquet
 from normalworld.store.compaction import Compactor, commit_label
 from normalworld.store.damage import mends
 from normalworld.store.disk import Disk, exists, store_errors, sync, write_synced
-from normalworld.store.index import KeyIndex, Row
+from normalworld.store.index import KeyIndex
 from normalworld.store.keys import KEY_LENGTH
 from normalworld.store.salvage import mending, reading_log
 from normalworld.store.spans import Span, live_spans
 
 
-class Log(Generic[Row]):
+class Log[Row]:
     """Writers take no locks, so one that is paused blocks nobody. Safe to share between threads."""
 
     def __init__(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import EllipsisType
-from typing import Literal, TypeVar
+from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 
@@ -59,9 +59,6 @@ class Activation(BaseModel):
     kind: Change
     # The last version that a person approved, from which drift is measured.
     baseline_version: int
-
-
-Record = TypeVar("Record", Manifest, Activation)
 
 
 class Models:
@@ -308,7 +305,7 @@ def _dump(record: BaseModel) -> bytes:
     return record.model_dump_json(indent=2).encode()
 
 
-def _load(kind: type[Record], path: Path) -> Record:
+def _load[Record: (Manifest, Activation)](kind: type[Record], path: Path) -> Record:
     try:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:

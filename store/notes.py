@@ -24,7 +24,7 @@ class Notes:
         """None if there is no such note, or none that can be understood."""
         try:
             return json.loads(self._path(name).read_bytes())
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
 
     @store_errors()

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +25,6 @@ from normalworld.store.spans import ATTEMPTS, Span, list_spans, named, spans_hol
 # In a stand-in's footer: how many rows the original had, or nothing if that is not known.
 _NOTE = "normalworld.stand_in"
 
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +39,7 @@ def is_stand_in(path: Path) -> bool:
         return stand_in_note(file) is not None
 
 
-def mending(disk: Disk, action: Callable[[], T]) -> T:
+def mending[T](disk: Disk, action: Callable[[], T]) -> T:
     """Do something that reads logs, again after mending each file that it finds damaged."""
     false_alarms = 0
     while True:
@@ -57,7 +55,7 @@ def mending(disk: Disk, action: Callable[[], T]) -> T:
                 raise StoreError(f"{error.path} reads differently from one time to the next") from error
 
 
-def reading_log(disk: Disk, action: Callable[[], T]) -> T:
+def reading_log[T](disk: Disk, action: Callable[[], T]) -> T:
     """Like `mending`, and also again if a file is merged into another under it."""
     for _ in range(ATTEMPTS - 1):
         with suppress(FileNotFoundError):
@@ -79,13 +77,13 @@ class _Source:
     rows_due: int | None
 
     @classmethod
-    def examine(cls, path: Path, span: Span) -> "_Source":
+    def examine(cls, path: Path, span: Span) -> _Source:
         """Only what fails twice is damage."""
         first = cls._examine(path, span)
         return cls._examine(path, span) if first.damaged else first
 
     @classmethod
-    def _examine(cls, path: Path, span: Span) -> "_Source":
+    def _examine(cls, path: Path, span: Span) -> _Source:
         try:
             with parquet.reading(path) as file:
                 schema, count, note = file.schema_arrow, file.num_row_groups, stand_in_note(file)

@@ -19,6 +19,7 @@ from normalworld.errors import DamageError, StoreError
 from normalworld.messages import Verdict
 from normalworld.store import columns, damage
 from normalworld.store.disk import Disk, exists, line_folder, lines_in, list_names, make_folder, store_errors
+lazy from normalworld.store import parquet
 
 # "sample" is drawn without regard to the verdict; "flagged" is for rejects and near misses; "labelled" is
 # for those that an operator has marked.
@@ -130,8 +131,6 @@ class Samples:
     def _write(
         self, folder: Path, listing: Sequence[re.Match[str]], samples: Sequence[Sample]
     ) -> list[re.Match[str]]:
-        from normalworld.store import parquet  # Here, so that queries do not wait for pyarrow.
-
         written = []
         present = _current(listing)
         following = int(listing[-1]["number"]) + 1 if listing else 0
@@ -182,8 +181,6 @@ def _gaps(listing: Sequence[re.Match[str]]) -> set[int]:
 
 
 def _decode(path: Path) -> Sample:
-    from normalworld.store import parquet
-
     (table,) = parquet.row_groups(path, list(columns.SAMPLE))
     return Sample(**table.to_pylist(maps_as_pydicts="strict")[0])
 

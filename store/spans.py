@@ -23,11 +23,11 @@ class Span(NamedTuple):
     last: int
 
     @classmethod
-    def around(cls, commit: int, width: int) -> "Span":
+    def around(cls, commit: int, width: int) -> Span:
         first = commit - commit % width
         return cls(first, first + width - 1)
 
-    def holds(self, other: "Span") -> bool:
+    def holds(self, other: Span) -> bool:
         return self.first <= other.first and other.last <= self.last
 
     @property

@@ -4,9 +4,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import duckdb
+lazy import pyarrow as pa
 
 from normalworld.errors import QueryError
 from normalworld.store import catalog
@@ -14,17 +15,13 @@ from normalworld.store.disk import damaged, exists, store_errors
 from normalworld.store.limits import Limits, confine
 from normalworld.store.spans import ATTEMPTS
 from normalworld.store.views import View, literal
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+lazy from normalworld.store import parquet
 
 # Beyond this, DuckDB spills to the system's temporary folder.
 MEMORY_LIMIT = "1GB"
 
 # Few enough that rows of tokens fit in memory.
 _FETCH_ROWS = 64
-
-T = TypeVar("T")
 
 
 class Answer:
@@ -39,7 +36,7 @@ class Answer:
             self._source += f" LIMIT {limits.rows + (not limits.truncate)}"
         self.relation = connection.sql(self._source)
 
-    def table(self) -> "pa.Table":
+    def table(self) -> pa.Table:
         table = self.relation.to_arrow_table()
         if self._limits:
             self._limits.check(table.num_rows, table.nbytes)
@@ -58,7 +55,9 @@ class Answer:
 
 
 @store_errors()
-def run(sql: str, views: Sequence[View], consume: Callable[[Answer], T], limits: Limits | None = None) -> T:
+def run[T](
+    sql: str, views: Sequence[View], consume: Callable[[Answer], T], limits: Limits | None = None
+) -> T:
     """Let `consume` read the answer, again from the start if a file is deleted under it."""
     if "\0" in sql or sql.encode(errors="replace").decode() != sql:
         raise QueryError("the query holds a NUL, or a character that is not valid Unicode")
@@ -113,8 +112,6 @@ def _blame_damage(error: duckdb.Error, paths: Sequence[Path]) -> None:
             raise damaged(path, message.partition("\n")[0]) from error
     # Bytes that make no sense as Parquet give an error with no class and no file name.
     if type(error) is duckdb.Error:
-        from normalworld.store import parquet  # Here, so that queries do not wait for pyarrow.
-
         for path in reversed(paths):
             with suppress(FileNotFoundError):
                 parquet.check(path)

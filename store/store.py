@@ -4,7 +4,9 @@ import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TextIO
+from typing import Self, TextIO
+
+lazy import pyarrow as pa
 
 from normalworld.store import apart, catalog, export
 from normalworld.store.columns import JOURNALS
@@ -17,13 +19,9 @@ from normalworld.store.samples import Samples
 from normalworld.store.spans import list_spans
 from normalworld.store.sql import Answer, run
 from normalworld.store.views import all_views
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from normalworld.store.inspections import Inspections
-    from normalworld.store.logs import Logs
-    from normalworld.store.tail import Tail
+lazy from normalworld.store.inspections import Inspections
+lazy from normalworld.store.logs import Logs
+lazy from normalworld.store.tail import Tail
 
 
 class Store:
@@ -42,23 +40,18 @@ class Store:
         self._opened: Logs | None = None
 
     @property
-    def logs(self) -> "Logs":
+    def logs(self) -> Logs:
         with self._lock:
             if self._opened is None:
-                # Here, so that queries do not wait for pyarrow and numpy.
-                from normalworld.store.logs import Logs
-
                 self._opened = Logs(self._disk)
             return self._opened
 
     @property
-    def inspections(self) -> "Inspections":
+    def inspections(self) -> Inspections:
         return self.logs.inspections
 
-    def tail(self, log: str, columns: Sequence[str]) -> "Tail":
+    def tail(self, log: str, columns: Sequence[str]) -> Tail:
         """A reader of what is added to `inspections` or a journal."""
-        from normalworld.store.tail import Tail
-
         return Tail(self._disk, log, columns)
 
     @store_errors()
@@ -75,12 +68,10 @@ class Store:
         self._disk.tick()
         return self._disk.sweep_drafts()
 
-    def query(self, sql: str, *, limits: Limits | None = None) -> "pa.Table":
+    def query(self, sql: str, *, limits: Limits | None = None) -> pa.Table:
         """The answer to one SELECT over the views. With `limits`, it can read nothing else."""
         if limits is None:
             return run(sql, all_views(self._disk), Answer.table)
-        import pyarrow as pa
-
         with apart.answered(self.root, sql, "arrow", limits) as answer:
             return pa.ipc.open_file(answer.read_bytes()).read_all()
 

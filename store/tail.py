@@ -45,7 +45,7 @@ class Tail:
         self._key = rows["key"][-1].as_py()
         return rows
 
-    def _backwards(self, spans: Sequence[Span]) -> Generator[pa.Table, None, None]:
+    def _backwards(self, spans: Sequence[Span]) -> Generator[pa.Table]:
         for span in reversed(spans):
             with parquet.reading(self._folder / span.name) as file:
                 for group in reversed(range(file.num_row_groups)):

@@ -143,7 +143,7 @@ def unless_discarded(models: Models, line: str, version: int) -> Iterator[None]:
     """A candidate may expire while it is read."""
     try:
         yield
-    except (StoreError, OSError):
+    except StoreError, OSError:
         if version in models.versions(line):
             raise
 

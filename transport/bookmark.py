@@ -17,14 +17,14 @@ class Bookmark(NamedTuple):
     behind: Mapping[int, int]
 
     @classmethod
-    def of(cls, through: int, behind: Mapping[int, int]) -> "Bookmark":
+    def of(cls, through: int, behind: Mapping[int, int]) -> Bookmark:
         """With too many lanes, it claims less than is done."""
         offsets = sorted(behind.values())
         through = min([through, *offsets[_MOST_LANES:]])
         return cls(through, {lane: offset for lane, offset in behind.items() if offset < through})
 
     @classmethod
-    def read(cls, offset: int, metadata: str | None) -> "Bookmark":
+    def read(cls, offset: int, metadata: str | None) -> Bookmark:
         """From a commit. Metadata that is not ours, or that belongs to another offset, claims nothing."""
         if match := _TEXT.fullmatch(metadata or ""):
             pairs = (pair.split(":") for pair in match[2].split())

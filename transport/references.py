@@ -46,7 +46,7 @@ def open_picture(reference: Reference, settings: Settings) -> tuple[BinaryIO, in
         if not path.is_relative_to(root):
             raise PictureError(f"the reference {name} leads outside picture_root")
         descriptor = _open_beneath(root, path.relative_to(root))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise PictureError(f"the reference {name} is not a path") from None
     except OSError as error:
         kind = PictureError if error.errno in _BAD_PATH else StoreError

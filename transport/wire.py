@@ -123,7 +123,7 @@ def _read_time(text: str, faults: list[str]) -> datetime | None:
             return from_epoch_ms(int(text))
         if (time := datetime.fromisoformat(text)).tzinfo:
             return time
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         pass
     faults.append(
         f"the header 'captured_at' is {text[:40]!r}: use ISO 8601 with an offset, or Unix epoch milliseconds"

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
@@ -16,8 +15,6 @@ log = logging.getLogger(__name__)
 PASSING = (StoreError, TransportError, WeightsError, ChildProcessError, MemoryError, torch.OutOfMemoryError)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class Patience:
@@ -25,7 +22,7 @@ class Patience:
 
     stop: threading.Event | None = None
 
-    def __call__(self, step: Callable[[], T]) -> T:
+    def __call__[T](self, step: Callable[[], T]) -> T:
         pause = 0.0
         try:
             while True:

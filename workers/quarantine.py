@@ -84,7 +84,7 @@ class Quarantine:
                     pickle.dump((data, framing), child.stdin)
                     child.stdin.flush()
                     answer: Pixels | Exception = pickle.load(child.stdout)
-                except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+                except BrokenPipeError, EOFError, pickle.UnpicklingError:
                     code = child.wait()
                     self._dismiss()
                     continue

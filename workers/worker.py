@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -112,7 +111,7 @@ class Worker:
         self, batch: Sequence[Arrival], decided: dict[str, Decision], scored: Iterable[list[_Outcome]]
     ) -> list[Decision]:
         """Wait for the scores. Samples are kept from here, so that they have the order of their pictures."""
-        for arrival, decision, offers in [*chain.from_iterable(scored)]:
+        for arrival, decision, offers in [*piece for piece in scored]:
             if self._sampler:
                 self._sampler.keep(offers)
             # It may have waited for the rest of its batch.
