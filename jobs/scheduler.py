@@ -53,6 +53,8 @@ def run_scheduler(
             repeat("Scheduling jobs", dispatcher.tick, TICK_SECONDS, stop)
         finally:
             stop.set()
+            # This waits for APScheduler's own thread, which fails if it is stopped while it hands out a job.
+            dispatcher.scheduler.remove_all_jobs()
             dispatcher.scheduler.shutdown()
 
 
