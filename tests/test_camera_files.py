@@ -30,7 +30,7 @@ def in_colour(picture):
         "部品 ж.TIF": saved(picture, "TIFF", compression="tiff_lzw"),
         "lot 7/deeper/a.webp": saved(picture, "WEBP"),
         "no extension": saved(picture, "PPM"),
-        "palette.png": saved(picture.quantize()),
+        "palette.png": saved(picture.quantize(method=Image.Quantize.MEDIANCUT)),
         "alpha.png": saved(picture.convert("RGBA")),
         "cmyk.jpg": saved(picture.convert("CMYK"), "JPEG"),
         "turned.jpg": turned(picture, "JPEG"),
