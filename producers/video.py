@@ -82,7 +82,7 @@ def _file_images(
                 if isinstance(frame, str):
                     yield Image(line, image_id, b"", source=name, tags=tags, fault=frame)
                 # In AVI, a frame's own time is its place in the order of decoding.
-                elif pace.takes(float(number / rate) if frame.pts is None or avi else frame.time):
+                elif pace.takes(float(number / rate) if frame.time is None or avi else frame.time):
                     yield Image(line, image_id, _jpeg(frame), source=name, tags=tags)
     except av.FFmpegError as error:
         raise SettingsError(
