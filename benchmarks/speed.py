@@ -48,6 +48,9 @@ class Stages(NamedTuple):
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in a large matrix product."""
+    if dtype == torch.int8 and not any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))):
+        # torch has no quick product for these CPUs. Their instruction for 16 bits does twice that for 32.
+        return 2 * product_rate(device, torch.float32)
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side).to(device, dtype)
     multiply = torch._int_mm if dtype == torch.int8 else torch.mm

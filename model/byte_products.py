@@ -1,4 +1,4 @@
-"""Products of small matrices of bytes, for use inside compiled loops. It takes a CPU with VNNI.
+"""Products of small matrices of bytes, for use inside compiled loops. It takes a CPU with AVX2.
 
 oneDNN is nearly as quick at the arithmetic, but only Python can call it, and so only for whole matrices,
 which leave the cache before the next step reads them.
@@ -22,13 +22,18 @@ from normalworld.model.compiling import compiled, cpu_features, emitted
 Sums = NDArray[np.int32]
 Bytes = NDArray[np.uint8]
 SignedBytes = NDArray[np.int8]
-# (column / LANES, row / 4, LANES). Each number holds the bytes of four rows, which one instruction adds up.
+# (column / LANES, word, LANES). A word holds the levels of as many rows as one instruction adds up.
 Packed = NDArray[np.int32]
 
-if not cpu_features() & {"avx512vnni", "avxvnni"}:
+# AVX2's own product of bytes overflows. So without VNNI, levels are widened to 16 bits: the same sums, at
+# half the speed.
+_VNNI = bool(cpu_features() & {"avx512vnni", "avxvnni"})
+_IN_A_WORD = 4 if _VNNI else 2
+
+if not _VNNI and "avx2" not in cpu_features():
     # LLVM would end the process at the first instruction that it cannot select.
     raise SettingsError(
-        "the precision int8 needs VNNI, which Numba is told not to use: unset NUMBA_CPU_NAME, "
+        "the precision int8 needs AVX2, which Numba is told not to use: unset NUMBA_CPU_NAME, "
         "NUMBA_CPU_FEATURES and NUMBA_ENABLE_AVX, or choose another precision"
     )
 
@@ -47,6 +52,21 @@ def _keep_rolled(branch_back: Any) -> None:
     loop = ir.MDValue(branch_back.module, [hint], str(len(branch_back.module.metadata)))
     loop.operands = (loop, hint)  # LLVM knows a loop's node by its pointing to itself.
     branch_back.set_metadata("llvm.loop", loop)
+
+
+def _add_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    """To each word of `sums`, the products of the levels in that word of the other two."""
+
+    def call(name: str, *given: Any) -> Any:
+        kind = ir.FunctionType(sums.type, [each.type for each in given])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), given)
+
+    if _VNNI:
+        return call(f"avx512.vpdpbusd.{32 * LANES}", sums, left, right)
+    levels = ir.VectorType(ir.IntType(16), 2 * LANES)
+    return builder.add(
+        sums, call("avx2.pmadd.wd", *(builder.bitcast(each, levels) for each in (left, right)))
+    )
 
 
 @emitted
@@ -72,21 +92,17 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
         sums = {place: cgutils.alloca_once(builder, vector) for place in product(range(ROWS), width)}
         for (_, v), total in sums.items():
             builder.store(builder.load(at(2, columns[v]), typ=vector, align=1), total)
-        dot = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        )
         with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 1)) as loop:
             signed = [
                 builder.load(at(1, each, loop.index, number(0)), typ=vector, align=1) for each in panels
             ]
             for r in range(ROWS):
-                four = builder.load(at(0, rows[r], builder.mul(loop.index, number(4))), typ=word, align=1)
-                first = builder.insert_element(vector(None), four, word(0))
+                levels = builder.load(at(0, rows[r], builder.mul(loop.index, number(4))), typ=word, align=1)
+                first = builder.insert_element(vector(None), levels, word(0))
                 unsigned = builder.shuffle_vector(first, first, vector(None))
                 for v in width:
-                    builder.store(
-                        builder.call(dot, [builder.load(sums[r, v]), unsigned, signed[v]]), sums[r, v]
-                    )
+                    added = _add_products(builder, builder.load(sums[r, v]), unsigned, signed[v])
+                    builder.store(added, sums[r, v])
             body = builder.block
         _keep_rolled(body.terminator)
         for (r, v), total in sums.items():
@@ -100,6 +116,8 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
 def multiply(left: Bytes, right: Packed, start: Sums, out: Sums) -> None:
     """`out` becomes `start` (column) plus the product."""
     whole = len(right) - len(right) % _VECTORS
+    if not _VNNI:
+        left = _widened(left).view(np.uint8)
     for panel in range(0, whole, _VECTORS):
         for row in range(0, len(left), ROWS):
             _tile(left, right, start, out, row, panel, _VECTORS)
@@ -117,18 +135,30 @@ def aligned(count: int) -> Sums:
 
 
 @compiled
+def _widened(matrix: Bytes | SignedBytes) -> NDArray[np.int16]:
+    wide = np.empty(matrix.shape, np.int16)
+    for r in range(len(matrix)):
+        for c in range(matrix.shape[1]):
+            wide[r, c] = matrix[r, c]
+    return wide
+
+
+@compiled
 def packed(matrix: SignedBytes) -> Packed:
     """Columns are a multiple of `LANES`. Rows are made up to one with zeros."""
     count, panels = len(matrix), matrix.shape[1] // LANES
-    depth, levels = -(-count // LANES) * LANES // 4, matrix.view(np.uint8)
+    depth, levels = -(-count // LANES) * LANES // _IN_A_WORD, matrix.view(np.uint8)
     words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
     line, none = np.empty(matrix.shape[1], int32), np.zeros(matrix.shape[1], np.uint8)
     for step in range(depth):
-        r = 4 * step
+        r = _IN_A_WORD * step
         first, second = levels[r] if r < count else none, levels[r + 1] if r + 1 < count else none
         third, fourth = levels[r + 2] if r + 2 < count else none, levels[r + 3] if r + 3 < count else none
         for c in range(len(line)):
-            line[c] = first[c] | second[c] << 8 | third[c] << 16 | fourth[c] << 24
+            if _VNNI:
+                line[c] = first[c] | second[c] << 8 | third[c] << 16 | fourth[c] << 24
+            else:
+                line[c] = np.int8(first[c]) & 0xFFFF | np.int8(second[c]) << 16
         for panel in range(panels):
             for lane in range(LANES):
                 words[panel, step, lane] = line[np.uintp(panel * LANES + lane)]
@@ -138,7 +168,8 @@ def packed(matrix: SignedBytes) -> Packed:
 @compiled
 def packed_transpose(matrix: SignedBytes) -> Packed:
     """Of `matrix.T`. Columns are a multiple of 4. Rows are made up to one of `LANES` with zeros."""
-    source, panels, depth = matrix.view(int32), -(-len(matrix) // LANES), matrix.shape[1] // 4
+    source = matrix.view(int32) if _VNNI else _widened(matrix).view(int32)
+    panels, depth = -(-len(matrix) // LANES), source.shape[1]
     words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
     words[-1] = 0
     for r in range(len(source)):

@@ -113,15 +113,15 @@ def _choose_device(asked: str) -> torch.device:
 
 
 def _choose_precision(device: torch.device, asked: str) -> str:
-    # Without VNNI, sums of products of bytes overflow.
-    takes_bytes = device.type == "cpu" and any(
-        map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))
-    )
-    if asked == "int8" and not takes_bytes:
-        raise SettingsError("the precision int8 needs an x86 CPU with VNNI as the device")
+    has = torch.cpu.get_capabilities().get
+    if asked == "int8" and not (device.type == "cpu" and has("avx2")):
+        raise SettingsError("the precision int8 needs an x86 CPU with AVX2 as the device")
     if asked != "auto":
         return asked
-    return "int8" if takes_bytes else "float16" if device.type == "cuda" else _cpu_floats()
+    if device.type == "cuda":
+        return "float16"
+    # Without VNNI the integers take vectors of AVX2, to which those of AVX-512 in float32 are equal.
+    return "int8" if has("avx512_vnni") or (has("avx2") and not has("avx512_f")) else _cpu_floats()
 
 
 def _cpu_floats() -> str:

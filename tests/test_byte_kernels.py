@@ -13,8 +13,8 @@ from normalworld.model.kernels import Kernels, Linear
 from normalworld.model.neighbours import FloatNeighbours
 
 CPU = torch.cpu.get_capabilities()
-if not (CPU.get("avx512_vnni") or CPU.get("avx_vnni")):
-    pytest.skip("the CPU has no VNNI", allow_module_level=True)
+if not CPU.get("avx2"):
+    pytest.skip("the CPU has no AVX2", allow_module_level=True)
 
 # ruff: noqa: E402
 from normalworld.model import byte_products as products
@@ -199,7 +199,7 @@ def test_attention_is_right_on_a_cpu_without_avx512(tmp_path):
 
 def test_numba_set_to_another_cpu_gives_an_error_and_no_crash(tmp_path):
     run = in_a_process("import normalworld.model.byte_products", tmp_path, NUMBA_CPU_NAME="generic")
-    assert "SettingsError: the precision int8 needs VNNI, which Numba is told not to use" in run.stderr
+    assert "SettingsError: the precision int8 needs AVX2, which Numba is told not to use" in run.stderr
 
 
 def run_a_loop(cache, before=""):

@@ -33,7 +33,7 @@ def test_tokens_are_those_of_transformers_at_any_layer_and_shape():
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no VNNI")
+@pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no AVX2")
 @pytest.mark.parametrize("dtype", dict.fromkeys([torch.float32, Engine(Settings(device="cpu")).dtype]))
 def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_pictures(dtype):
     drawn = decode(PackingLine().picture(0), Framing(width=168, height=126, aspects=(1.3, 1.4)))
