@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -46,11 +46,18 @@ class Engine:
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         self.batch_size = settings.batch_size or (GPU_BATCH if cuda else CPU_PIECE * threads)
         self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self.in_bytes
-        self.weights = settings.weights
+        self.weights, self._settings = settings.weights, settings
         self._encoders: dict[tuple[str, int], Encoder] = {}
         self._positions = lru_cache(_SHARED_GRIDS)(Encoder.positions)
         hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
         log.info("Scoring on %s in %s", hardware, self.name.partition(" ")[2])
+
+    @cached_property
+    def unrounded(self) -> Engine | None:
+        """For a model whose scores int8 would move, unless int8 was asked for."""
+        if self.in_bytes and self._settings.precision == "auto":
+            return Engine(self._settings.model_copy(update={"precision": _cpu_floats()}))
+        return None
 
     def backbone(self, preset: Preset) -> Backbone:
         digest = self._encoder(preset.encoder, max(preset.layers)).digest

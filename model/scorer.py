@@ -1,5 +1,6 @@
 """A model at work on a device: pixels in, scores and their reasons out."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from normalworld.model.kernels import PATCH
 from normalworld.model.lanes import lane_count, piece_size, side_by_side
 from normalworld.model.model import Model
 from normalworld.model.term import Evidence
+
+log = logging.getLogger(__name__)
 
 REGIONS = 3
 # More than any standardised energy, so that a branch given it comes first.
@@ -70,7 +73,7 @@ class Scorer:
         shape, cuda = (card.framing.height, card.framing.width, 3), graphs and engine.device.type == "cuda"
         self.graphs = Graphed(self._forward, shape, self._piece_size, engine.device) if cuda else None
         if engine.name != card.fitted_on:
-            self._check_agreement(model.probes, engine.name)
+            self._agree(model.probes, engine)
 
     def __call__(self, pictures: Sequence[Pixels]) -> Scored:
         """Score one of `pieces`."""
@@ -147,11 +150,19 @@ class Scorer:
         named = dict(zip(self._energies, energies, strict=True))
         return Finding(finite, score, named, self._branches[int(leading)], regions, brightness, sharpness)
 
-    def _check_agreement(self, probes: Tensor, here: str) -> None:
+    def _agree(self, probes: Tensor, engine: Engine) -> None:
         scores = [finding.score for finding in self.findings(list(probes.cpu().numpy()))]
         shift = float(np.mean(scores) - np.mean(self.card.probe_scores))
-        if not abs(shift) <= _PROBE_TOLERANCE:
+        if abs(shift) <= _PROBE_TOLERANCE:
+            return
+        moved = (
+            f"the model was fitted on {self.card.fitted_on}; {engine.name} moves its scores by {shift:+.2f}"
+        )
+        if not engine.unrounded:
             raise ModelError(
-                f"the model was fitted on {self.card.fitted_on}; {here} moves its scores by {shift:+.2f}, "
-                "which would change its false-reject rate: use the fit's precision, or fit the line here"
+                f"{moved}, which would change its false-reject rate: "
+                "use the fit's precision, or fit the line here"
             )
+        log.warning("A line is slower than it could be until it is fitted here: %s", moved)
+        self._extractor = engine.unrounded.extractor(self.card.backbone, self.card.framing)
+        self._agree(probes, engine.unrounded)

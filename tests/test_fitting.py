@@ -167,6 +167,21 @@ def test_another_precision_gives_the_same_scores_or_is_refused(engine, model, sc
         Scorer(other, replace(model, card=model.card.model_copy(update={"probe_scores": probe_scores})))
 
 
+def test_a_model_whose_scores_int8_would_move_runs_in_floating_point(
+    engine, model, fresh, monkeypatch, caplog
+):
+    if not engine.in_bytes:
+        pytest.skip("this CPU does not work in int8")
+    floats = Scorer(engine.unrounded, model)
+    probe_scores = tuple(finding.score for finding in floats.findings(list(model.probes.numpy())))
+    stored = model.remade(fitted_on=engine.unrounded.name, probe_scores=probe_scores)
+    monkeypatch.setattr("normalworld.model.scorer._PROBE_TOLERANCE", 1e-4)
+    assert scores_of(Scorer(engine, stored), fresh[:4]) == pytest.approx(scores_of(floats, fresh[:4]))
+    assert "slower than it could be" in caplog.text
+    with pytest.raises(ModelError, match="would change its false-reject rate"):
+        Scorer(Engine(Settings(precision="int8")), stored)
+
+
 def test_other_weights_are_refused(engine, model):
     backbone = model.card.backbone.model_copy(update={"digest": "0" * 64})
     with pytest.raises(ModelError, match="supply the same weights"):
