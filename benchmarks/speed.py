@@ -30,6 +30,7 @@ from normalworld.model.kernels import PATCH
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
 from normalworld.settings import load_settings
+lazy from normalworld.model.byte_products import VNNI
 
 INPUTS = [(0.3, "jpg"), (5.0, "jpg"), (20.0, "jpg"), (1.0, "png"), (5.0, "png"), (1.0, "bmp"), (20.0, "bmp")]
 
@@ -48,7 +49,7 @@ class Stages(NamedTuple):
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second in a large matrix product."""
-    if dtype == torch.int8 and not any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni"))):
+    if dtype == torch.int8 and not VNNI:
         # torch has no quick product for these CPUs. Their instruction for 16 bits does twice that for 32.
         return 2 * product_rate(device, torch.float32)
     side = 8192 if device.type == "cuda" else 2048

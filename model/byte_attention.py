@@ -5,13 +5,26 @@ from numpy import float32, int32, uintp
 
 from normalworld.model.byte_layers import Layer, about_centre, add_layer
 from normalworld.model.byte_loops import Floats, greater
-from normalworld.model.byte_products import LANES, MIDDLE, Bytes, Sums, aligned, multiply
+from normalworld.model.byte_products import (
+    LANES,
+    MIDDLE,
+    MOST,
+    Level,
+    Levels,
+    SignedLevel,
+    Sums,
+    aligned,
+    level_room,
+    multiply,
+)
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 
 # The channels of a head, in every size of DINOv2.
 HEAD = 64
 _QKV = 3 * HEAD
+# Rounding wants a positive number, and a level drops this again.
+_WRAP = int(np.iinfo(Level).max) + 1
 # Its square is still a float32.
 _LEAST_PEAK = 1e-10
 
@@ -38,15 +51,15 @@ def attend(sums: Sums, gains: Floats, steps: Floats, centre: Floats, mixed: Floa
     A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
     """
     count = len(sums)
-    levels = aligned(count * _QKV // 4).view(np.uint8).reshape(3, count, HEAD)
+    levels = level_room(count, _QKV).reshape(3, count, HEAD)
     means, bias = aligned(count * HEAD).view(float32).reshape(count, HEAD), np.empty(count, float32)
     peaks = _peaks(sums, gains, steps)
     _round(sums, gains, steps, peaks, centre, levels, bias)
-    signed, unit = levels.view(np.int8), float(peaks[0] * peaks[HEAD]) / 127**2
+    signed, unit = levels.view(SignedLevel), float(peaks[0] * peaks[HEAD]) / MOST**2
     weigh(levels[0], signed[1], unit, bias, signed[2], means)
     for r in range(count):
         for c in range(HEAD):
-            value = means[r, c] * (peaks[2 * HEAD + c] * float32(1 / 127))
+            value = means[r, c] * (peaks[2 * HEAD + c] * float32(1 / MOST))
             mixed[r, uintp(first + c)] = value + centre[2 * HEAD + c]
 
 
@@ -70,18 +83,18 @@ def _peaks(sums: Sums, gains: Floats, steps: Floats) -> Floats:
 
 @compiled
 def _round(
-    sums: Sums, gains: Floats, steps: Floats, peaks: Floats, centre: Floats, levels: Bytes, bias: Floats
+    sums: Sums, gains: Floats, steps: Floats, peaks: Floats, centre: Floats, levels: Levels, bias: Floats
 ) -> None:
     """Into (part, token, channel). Queries are about `MIDDLE`, and the others signed."""
     rates, query = np.empty(_QKV, float32), np.empty(HEAD, float32)
     for c in range(_QKV):
-        rates[c] = 127 * steps[c] / peaks[c]
+        rates[c] = MOST * steps[c] / peaks[c]
     for c in range(HEAD):
         query[c] = centre[c] * steps[HEAD + c]
     for r in range(len(sums)):
         gain, total = gains[r], float32(0)
         for part in range(3):
-            zero = float32(256.5 if part else MIDDLE + 0.5)
+            zero = float32((_WRAP if part else MIDDLE) + 0.5)
             for c in range(HEAD):
                 levels[part, r, c] = int32(
                     float32(sums[r, part * HEAD + c]) * gain * rates[part * HEAD + c] + zero

@@ -10,7 +10,7 @@ from normalworld.errors import WeightsError
 from normalworld.model.byte_attention import HEAD, add_attention
 from normalworld.model.byte_layers import Layer, add_layer, add_perceptron, add_product, widen_unrounded
 from normalworld.model.byte_loops import GELU_ZERO
-from normalworld.model.byte_products import MIDDLE, packed_transpose
+from normalworld.model.byte_products import MIDDLE, MOST, Level, SignedLevel, packed_transpose
 from normalworld.model.kernels import (
     NORM_EPSILON,
     PIXEL_CENTRE,
@@ -38,7 +38,7 @@ class ByteKernels(Kernels):
 
         def embed(tokens: Tensor, patches: Tensor) -> None:
             ones = np.ones(patches.shape[1], np.float32)
-            for rows, levels in zip(tokens.numpy(), patches.numpy(), strict=True):
+            for rows, levels in zip(tokens.numpy(), patches.numpy().astype(Level, copy=False), strict=True):
                 add_product(rows, levels, ones, rounded, rounded.bias)
 
         return embed
@@ -87,13 +87,13 @@ def in_bytes(layer: Linear, zero: int = MIDDLE, rounded: Callable[[Tensor], Tens
     """For inputs whose level `zero` stands for 0."""
     if len(layer.bias) % 16 or layer.weight.shape[1] % 4:
         raise WeightsError("the precision int8 needs layers with a multiple of 16 outputs and of 4 inputs")
-    steps = layer.weight.abs().amax(1).clamp(min=1e-12) / 127
-    levels = rounded(layer.weight / steps[:, None]).to(torch.int8).contiguous()
-    start = -zero * levels.sum(1, dtype=torch.int32)
-    return Layer(packed_transpose(levels.numpy()), start.numpy(), steps.numpy(), layer.bias.numpy())
+    steps = layer.weight.abs().amax(1).clamp(min=1e-12) / MOST
+    levels = rounded(layer.weight / steps[:, None]).numpy().astype(SignedLevel, order="C")
+    start = -zero * levels.sum(1, dtype=np.int32)
+    return Layer(packed_transpose(levels), start, steps.numpy(), layer.bias.numpy())
 
 
 def _round_by_colour(weight: Tensor) -> Tensor:
     """Each error is carried to the next pixel. Neighbours are alike, so little of it reaches the product."""
     sums = weight.unflatten(1, (-1, 3)).cumsum(1).round()
-    return torch.diff(sums, dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-127, 127)
+    return torch.diff(sums, dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-MOST, MOST)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 
 from normalworld.model.byte_loops import Floats, Reals, gelu_of_sums, round_about_centre, round_gelu
-from normalworld.model.byte_products import ROWS, Bytes, Packed, Sums, aligned, multiply
+from normalworld.model.byte_products import ROWS, Levels, Packed, Sums, aligned, level_room, multiply
 from normalworld.model.compiling import compiled
 
 # So many rows share one reading of the weights, and their sums stay in the second cache.
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
 
 
 @compiled
-def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Bytes, Floats, Floats]:
+def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Levels, Floats, Floats]:
     """The levels and scales of `round_about_centre`, and what the layer makes of the centre.
 
     A picture's tokens have much in common, above all on a plain background. Rounding only what differs leaves
@@ -35,7 +35,7 @@ def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Bytes, Flo
 
 
 @compiled
-def add_product(tokens: Floats, levels: Bytes, scales: Floats, layer: Layer, offsets: Floats) -> None:
+def add_product(tokens: Floats, levels: Levels, scales: Floats, layer: Layer, offsets: Floats) -> None:
     sums, steps = _room(layer), layer.steps
     for first in range(0, len(levels), len(sums)):
         some = levels[first : first + len(sums)]
@@ -56,7 +56,7 @@ def add_layer(tokens: Floats, rows: Floats, layer: Layer) -> None:
 def add_perceptron(tokens: Floats, widen: Layer, narrow: Layer, epsilon: float) -> None:
     """Of (picture, token, channel). `narrow` takes levels about `GELU_ZERO`."""
     count, width = tokens.shape[1], len(widen.bias)
-    wide, gains = aligned(count * width // 4).view(np.uint8).reshape(count, width), np.empty(count, float32)
+    wide, gains = level_room(count, width), np.empty(count, float32)
     sums = _room(widen)
     for picture in range(len(tokens)):
         levels, scales, offsets = about_centre(tokens[picture], widen, epsilon)

@@ -1,6 +1,6 @@
 """The passes between the products in bytes, compiled by Numba. torch would need several for each.
 
-Rows are tokens. A `scale` is what one level of a row or column of bytes stands for.
+Rows are tokens. A `scale` is what one level of a row or column stands for.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numpy import float32, int32
 from numpy.typing import NDArray
 
-from normalworld.model.byte_products import MIDDLE, Bytes, Sums, aligned
+from normalworld.model.byte_products import MIDDLE, MOST, Levels, Sums, level_room
 from normalworld.model.compiling import compiled, emitted
 
 Floats = NDArray[np.float32]
@@ -23,7 +23,7 @@ Reals = NDArray[np.float32 | np.int16]
 _STRIDE = 11
 _CACHED_ROWS = 12
 # GELU never goes below -0.17. That gets the levels under its zero, and a row's largest value those above.
-GELU_ZERO, _GELU_DIP = 28, 0.172
+GELU_ZERO, _GELU_DIP = 7 * MIDDLE // 32, 0.172
 # The normal distribution less a half, as a polynomial in odd powers. With it GELU is right within 0.0006.
 _NORMAL_REACH = 3.8
 _NORMAL = (0.3960968, -0.062143052, 0.0076836913, -0.0005913282, 2.5033734e-05, -4.4167007e-07)
@@ -62,14 +62,14 @@ def _gelu(x: float32) -> float32:
 
 
 @compiled
-def round_rows(rows: Floats, gains: Floats, centre: Floats, levels: Bytes, scales: Floats) -> None:
+def round_rows(rows: Floats, gains: Floats, centre: Floats, levels: Levels, scales: Floats) -> None:
     """Of each row times its gain, less the centre."""
     count, channels = rows.shape
     for r in range(count):
         most = float32(0)
         for c in range(channels):
             most = greater(most, abs(rows[r, c] * gains[r] - centre[c]))
-        scales[r] = most * float32(1 / 127) + float32(TINY)
+        scales[r] = most * float32(1 / MOST) + float32(TINY)
     for r in range(count):
         gain, rate = gains[r], float32(1) / scales[r]
         for c in range(channels):
@@ -88,13 +88,13 @@ def _gain(rows: Floats, row: int, epsilon: float) -> float32:
 
 
 @compiled
-def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
+def round_about_centre(rows: Floats, epsilon: float) -> tuple[Levels, Floats]:
     """A picture's tokens less their centre, and the centre as a last row.
 
     With an `epsilon` they are normalised first, for which their channels need a mean of 0.
     """
     count, channels = rows.shape
-    levels = aligned((count + 1) * channels // 4).view(np.uint8).reshape(count + 1, channels)
+    levels = level_room(count + 1, channels)
     scales, gains = np.empty(count + 1, float32), np.empty(count, float32)
     centre, some = np.zeros((1, channels), float32), range(count // 2 % _STRIDE, count, _STRIDE)
     for r in some:
@@ -114,7 +114,7 @@ def round_about_centre(rows: Floats, epsilon: float) -> tuple[Bytes, Floats]:
 
 @compiled
 def round_gelu(
-    sums: Sums, gains: Floats, steps: Floats, offsets: Floats, levels: Bytes, scales: Floats
+    sums: Sums, gains: Floats, steps: Floats, offsets: Floats, levels: Levels, scales: Floats
 ) -> None:
     """Of the sums times their rows' gains and their columns' steps, plus the offsets. It spoils the sums."""
     count, channels = levels.shape
@@ -123,7 +123,7 @@ def round_gelu(
         for c in range(channels):
             value = float32(float32(sums[r, c]) * steps[c] * gain + offsets[c])
             sums[r, c], most = value.view(int32), greater(most, value)
-        scales[r] = max(float(most) / (254 - GELU_ZERO), _GELU_DIP / GELU_ZERO)
+        scales[r] = max(float(most) / (2 * MOST - GELU_ZERO), _GELU_DIP / GELU_ZERO)
         rate = float32(1) / scales[r]
         for c in range(channels):
             levels[r, c] = int32(_gelu(as_float(sums[r, c])) * rate + float32(GELU_ZERO + 0.5))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from normalworld.model.byte_loops import TINY, Floats
-from normalworld.model.byte_products import MIDDLE, SignedBytes
+from normalworld.model.byte_products import MIDDLE, MOST, Level
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
 from normalworld.model.neighbours import Neighbours
@@ -29,10 +29,10 @@ class ByteNeighbours(Neighbours):
 
     def _weigh(self, query: Tensor, bias: Tensor) -> Tensor:
         means, floats = torch.empty(query.shape), query.float()
-        units = floats.abs().amax((1, 2), keepdim=True) / 127 + TINY
-        levels = (floats / units).add_(MIDDLE + 0.5).byte()
-        parts = levels, self.index, units, bias, means
-        for queries, near, unit, offsets, mean in zip(*(part.numpy() for part in parts), strict=True):
+        units = floats.abs().amax((1, 2), keepdim=True) / MOST + TINY
+        levels = (floats / units).add_(MIDDLE + 0.5).numpy().astype(Level)
+        parts = (part.numpy() for part in (self.index, units, bias, means))
+        for queries, near, unit, offsets, mean in zip(levels, *parts, strict=True):
             pool = self.bank.numpy().take(near, 0).reshape(len(offsets), -1)
             weigh(queries, pool, unit.item(), offsets, pool, mean)
         return means.to(query.dtype)
@@ -40,7 +40,7 @@ class ByteNeighbours(Neighbours):
 
 @compiled
 def _subtract_means(
-    rows: Floats, bank: SignedBytes, step: Floats, index: NDArray[np.int64], weights: Floats
+    rows: Floats, bank: NDArray[np.int8], step: Floats, index: NDArray[np.int64], weights: Floats
 ) -> None:
     if rows.shape[1:] != bank.shape[1:] or len(step) != bank.shape[2] or index.max() >= len(bank):
         raise ValueError("the bank does not hold such pictures")

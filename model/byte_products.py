@@ -20,17 +20,22 @@ from normalworld.errors import SettingsError
 from normalworld.model.compiling import compiled, cpu_features, emitted
 
 Sums = NDArray[np.int32]
-Bytes = NDArray[np.uint8]
-SignedBytes = NDArray[np.int8]
+Levels = NDArray[np.uint8 | np.uint16]
+SignedLevels = NDArray[np.int8 | np.int16]
 # (column / LANES, word, LANES). A word holds the levels of as many rows as one instruction adds up.
 Packed = NDArray[np.int32]
 
-# AVX2's own product of bytes overflows. So without VNNI, levels are widened to 16 bits: the same sums, at
-# half the speed.
-_VNNI = bool(cpu_features() & {"avx512vnni", "avxvnni"})
-_IN_A_WORD = 4 if _VNNI else 2
+# AVX2's own product of bytes overflows. So without VNNI a level takes 16 bits, at half the speed.
+VNNI = bool(cpu_features() & {"avx512vnni", "avxvnni"})
+Level: Any = np.uint8 if VNNI else np.uint16
+SignedLevel: Any = np.int8 if VNNI else np.int16
+_IN_A_WORD = 4 if VNNI else 2
+# The unsigned level for 0, where it stands for a number of either sign. Of 16 bits only 10 are used, so that
+# no sum of 4,096 products overflows.
+MIDDLE = 128 if VNNI else 512
+MOST = MIDDLE - 1
 
-if not _VNNI and "avx2" not in cpu_features():
+if not VNNI and "avx2" not in cpu_features():
     # LLVM would end the process at the first instruction that it cannot select.
     raise SettingsError(
         "the precision int8 needs AVX2, which Numba is told not to use: unset NUMBA_CPU_NAME, "
@@ -40,8 +45,6 @@ if not _VNNI and "avx2" not in cpu_features():
 # A tile of ROWS x _VECTORS sums nearly fills the CPU's 32 or 16 registers.
 LANES, _VECTORS = (16, 4) if "avx512vnni" in cpu_features() else (8, 2)
 ROWS = 6
-# An unsigned byte's level for 0, where it stands for a number of either sign.
-MIDDLE = 128
 
 
 def _keep_rolled(branch_back: Any) -> None:
@@ -61,7 +64,7 @@ def _add_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
         kind = ir.FunctionType(sums.type, [each.type for each in given])
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), given)
 
-    if _VNNI:
+    if VNNI:
         return call(f"avx512.vpdpbusd.{32 * LANES}", sums, left, right)
     levels = ir.VectorType(ir.IntType(16), 2 * LANES)
     return builder.add(
@@ -96,8 +99,9 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
             signed = [
                 builder.load(at(1, each, loop.index, number(0)), typ=vector, align=1) for each in panels
             ]
+            depth = builder.mul(loop.index, number(_IN_A_WORD))
             for r in range(ROWS):
-                levels = builder.load(at(0, rows[r], builder.mul(loop.index, number(4))), typ=word, align=1)
+                levels = builder.load(at(0, rows[r], depth), typ=word, align=1)
                 first = builder.insert_element(vector(None), levels, word(0))
                 unsigned = builder.shuffle_vector(first, first, vector(None))
                 for v in width:
@@ -113,11 +117,9 @@ def _tile(_: Any, left: Any, right: Any, start: Any, out: Any, row: Any, panel: 
 
 
 @compiled
-def multiply(left: Bytes, right: Packed, start: Sums, out: Sums) -> None:
+def multiply(left: Levels, right: Packed, start: Sums, out: Sums) -> None:
     """`out` becomes `start` (column) plus the product."""
     whole = len(right) - len(right) % _VECTORS
-    if not _VNNI:
-        left = _widened(left).view(np.uint8)
     for panel in range(0, whole, _VECTORS):
         for row in range(0, len(left), ROWS):
             _tile(left, right, start, out, row, panel, _VECTORS)
@@ -135,7 +137,13 @@ def aligned(count: int) -> Sums:
 
 
 @compiled
-def _widened(matrix: Bytes | SignedBytes) -> NDArray[np.int16]:
+def level_room(rows: int, columns: int) -> Levels:
+    levels: Levels = aligned(rows * columns // _IN_A_WORD).view(Level)
+    return levels.reshape(rows, columns)
+
+
+@compiled
+def _widened(matrix: SignedLevels) -> NDArray[np.int16]:
     wide = np.empty(matrix.shape, np.int16)
     for r in range(len(matrix)):
         for c in range(matrix.shape[1]):
@@ -144,21 +152,21 @@ def _widened(matrix: Bytes | SignedBytes) -> NDArray[np.int16]:
 
 
 @compiled
-def packed(matrix: SignedBytes) -> Packed:
+def packed(matrix: SignedLevels) -> Packed:
     """Columns are a multiple of `LANES`. Rows are made up to one with zeros."""
     count, panels = len(matrix), matrix.shape[1] // LANES
-    depth, levels = -(-count // LANES) * LANES // _IN_A_WORD, matrix.view(np.uint8)
+    depth = -(-count // LANES) * LANES // _IN_A_WORD
     words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
-    line, none = np.empty(matrix.shape[1], int32), np.zeros(matrix.shape[1], np.uint8)
+    line, none = np.empty(matrix.shape[1], int32), np.zeros(matrix.shape[1], matrix.dtype)
     for step in range(depth):
         r = _IN_A_WORD * step
-        first, second = levels[r] if r < count else none, levels[r + 1] if r + 1 < count else none
-        third, fourth = levels[r + 2] if r + 2 < count else none, levels[r + 3] if r + 3 < count else none
+        first, second = matrix[r] if r < count else none, matrix[r + 1] if r + 1 < count else none
+        third, fourth = matrix[r + 2] if r + 2 < count else none, matrix[r + 3] if r + 3 < count else none
         for c in range(len(line)):
-            if _VNNI:
-                line[c] = first[c] | second[c] << 8 | third[c] << 16 | fourth[c] << 24
+            if VNNI:
+                line[c] = Level(first[c]) | Level(second[c]) << 8 | Level(third[c]) << 16 | fourth[c] << 24
             else:
-                line[c] = np.int8(first[c]) & 0xFFFF | np.int8(second[c]) << 16
+                line[c] = Level(first[c]) | second[c] << 16
         for panel in range(panels):
             for lane in range(LANES):
                 words[panel, step, lane] = line[np.uintp(panel * LANES + lane)]
@@ -166,9 +174,9 @@ def packed(matrix: SignedBytes) -> Packed:
 
 
 @compiled
-def packed_transpose(matrix: SignedBytes) -> Packed:
+def packed_transpose(matrix: SignedLevels) -> Packed:
     """Of `matrix.T`. Columns are a multiple of 4. Rows are made up to one of `LANES` with zeros."""
-    source = matrix.view(int32) if _VNNI else _widened(matrix).view(int32)
+    source = matrix.view(int32) if VNNI else _widened(matrix).view(int32)
     panels, depth = -(-len(matrix) // LANES), source.shape[1]
     words = aligned(panels * depth * LANES).reshape(panels, depth, LANES)
     words[-1] = 0

@@ -1,4 +1,4 @@
-"""Means under softmax weights, with both products in bytes. A few queries at a time stay in the cache."""
+"""Means under softmax weights, with both products in integers. A few queries at a time stay in the cache."""
 
 import math
 
@@ -10,10 +10,12 @@ from normalworld.model.byte_products import (
     LANES,
     MIDDLE,
     ROWS,
-    Bytes,
-    SignedBytes,
+    Level,
+    Levels,
+    SignedLevels,
     Sums,
     aligned,
+    level_room,
     multiply,
     packed,
     packed_transpose,
@@ -26,8 +28,8 @@ _KEY_BYTES_PER_TILE, _MOST_TILES = 30_000, 10
 # readings, half an octave apart, is even to within 0.8%.
 _OCTAVE, _ONE = 2**23, 127 * 2**23
 _NAT = _OCTAVE * math.log2(math.e)
-# The largest weight is just under 255 levels, and the least is as good as none.
-_MOST_OCTAVES, _SPAN_OCTAVES = 6.93, 35
+# The largest weight stays this far below the last level, and the least is as good as none.
+_SPARE_OCTAVES, _SPAN_OCTAVES = 1.07, 35
 # Products are within 2 ** 27 of 0, and a bias is held to this far below it.
 _LOWEST = -(2**29)
 # The golden ratio in 16 bits. Its multiples are even over any run of keys.
@@ -36,7 +38,7 @@ _GOLDEN = 40503
 
 @compiled
 def weigh(
-    queries: Bytes, keys: SignedBytes, unit: float, bias: Floats, values: SignedBytes, means: Floats
+    queries: Levels, keys: SignedLevels, unit: float, bias: Floats, values: SignedLevels, means: Floats
 ) -> None:
     """`means` becomes softmax((queries - MIDDLE) @ keys.T * unit + bias) @ values."""
     if not len(keys) or keys.shape[1] % 16:
@@ -45,11 +47,11 @@ def weigh(
     size, width = keys.shape[1], len(columns) * LANES
     step = ROWS * min(1 + keys.size // _KEY_BYTES_PER_TILE, _MOST_TILES)
     products, sums = aligned(step * width).reshape(step, width), aligned(step * size).reshape(step, size)
-    weights = aligned(step * width // 4).view(np.uint8).reshape(step, width)
+    weights = level_room(step, width)
     start, dither = aligned(width), aligned(width).view(float32)
     zeros, shares = np.zeros(max(width, size), int32), np.empty(step, float32)
 
-    multiply(np.full((1, size), MIDDLE, np.uint8), columns, zeros, products)
+    multiply(np.full((1, size), MIDDLE, Level), columns, zeros, products)
     rate, most = int32(min(max(unit * _NAT + 0.5, 1), _SPAN_OCTAVES * _OCTAVE)), bias[0]
     for key in range(len(keys)):
         most = greater(most, bias[key])
@@ -58,11 +60,13 @@ def weigh(
         start[key] = int32(greater((bias[key] - most) * gain, float32(_LOWEST))) - products[0, key]
     for key in range(width):
         dither[key] = float32(int32(key * _GOLDEN & 0xFFFF)) * float32(2**-16)
+    # Thousands of keys get fewer levels, so that no weighted sum overflows.
+    top = int32((math.log2(min(2 * MIDDLE, 2**31 / MIDDLE / len(keys))) - _SPARE_OCTAVES) * _OCTAVE)
 
     for first in range(0, len(means), step):
         count = min(step, len(means) - first)
         multiply(queries[first : first + count], columns, start, products)
-        _round_softmax(products[:count], rate, dither, weights, shares)
+        _round_softmax(products[:count], rate, top, dither, weights, shares)
         multiply(weights[:count], pool, zeros, sums)
         for r in range(count):
             share = shares[r]
@@ -71,8 +75,10 @@ def weigh(
 
 
 @compiled
-def _round_softmax(logits: Sums, rate: int32, dither: Floats, levels: Bytes, shares: Floats) -> None:
-    """Exponentials from 0 to 255, and one over each row's total. `_OCTAVE / rate` of logit is an octave.
+def _round_softmax(
+    logits: Sums, rate: int32, top: int32, dither: Floats, levels: Levels, shares: Floats
+) -> None:
+    """Exponentials as levels, and one over each row's total. `_OCTAVE / rate` of logit is an octave.
 
     Most are below one level, and together they matter. With a dither of 0 to 1 they keep their sum.
     """
@@ -86,7 +92,7 @@ def _round_softmax(logits: Sums, rate: int32, dither: Floats, levels: Bytes, sha
     for r in range(count):
         most = float32(shares[r]).view(int32)
         least, total = int32(most - span), int32(0)
-        shift = int32(_ONE + int(_MOST_OCTAVES * _OCTAVE) - most * rate)
+        shift = int32(_ONE + top - most * rate)
         for key in range(keys):
             bits = int32(max(logits[r, key], least) * rate + shift)
             level = int32(as_float(bits + _OCTAVE // 2) * float32(0.5**0.5) + (as_float(bits) + dither[key]))

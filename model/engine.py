@@ -19,6 +19,7 @@ from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
 from normalworld.settings import Settings
 lazy from normalworld.model.byte_neighbours import warm_up
+lazy from normalworld.model.byte_products import SignedLevel
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,14 @@ class Engine:
         self.dtype: torch.dtype = getattr(torch, _cpu_floats() if self.in_bytes else precision)
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         self.batch_size = settings.batch_size or (GPU_BATCH if cuda else CPU_PIECE * threads)
-        self.name = f"{self.device.type} {precision}" + f" and {_cpu_floats()}" * self.in_bytes
+        if self.in_bytes:
+            precision = f"{SignedLevel.__name__} and {_cpu_floats()}"
+        self.name = f"{self.device.type} {precision}"
         self.weights, self._settings = settings.weights, settings
         self._encoders: dict[tuple[str, int], Encoder] = {}
         self._positions = lru_cache(_SHARED_GRIDS)(Encoder.positions)
         hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
-        log.info("Scoring on %s in %s", hardware, self.name.partition(" ")[2])
+        log.info("Scoring on %s in %s", hardware, precision)
 
     @cached_property
     def unrounded(self) -> Engine | None:

@@ -21,6 +21,8 @@ from normalworld.model import byte_products as products
 from normalworld.model.byte_attention import attend
 from normalworld.model.byte_kernels import ByteKernels
 from normalworld.model.byte_neighbours import ByteNeighbours
+from normalworld.model.byte_products import MIDDLE, MOST, Level, SignedLevel
+from normalworld.model.byte_softmax import weigh
 
 HEADS, SIZE = 3, 64
 FLOATS, BYTES = Kernels(torch.empty(0)), ByteKernels(torch.empty(0))
@@ -38,8 +40,8 @@ def errors(found, exact):
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 16, 1), (12, 64, 70), (17, 384, 589)])
 def test_products_of_bytes_are_exact_at_the_ends_of_their_range(rows, depth, columns):
     rng = np.random.default_rng(columns)
-    left = rng.choice(np.array([0, 1, 200, 255], np.uint8), (rows, depth))
-    right = rng.choice(np.array([-128, -3, 0, 127], np.int8), (columns, depth))
+    left = rng.choice(np.array([0, 1, 200, 2 * MIDDLE - 1], Level), (rows, depth))
+    right = rng.choice(np.array([-MIDDLE, -3, 0, MOST], SignedLevel), (columns, depth))
     packed = products.packed_transpose(right)
     width = len(packed) * products.LANES
     start, out = rng.integers(-999, 999, width, np.int32), np.full((rows + 6, width), 7, np.int32)
@@ -83,6 +85,12 @@ def test_attention_keeps_many_weights_that_are_each_below_one_level():
     found, exact = attended(query, key, value)
     assert float(exact.mean()) == pytest.approx(0.5, abs=0.01)
     torch.testing.assert_close(found, exact, atol=0.01, rtol=0)
+
+
+def test_the_weighted_sum_of_very_many_keys_does_not_overflow():
+    keys, means = np.full((70_000, 16), MOST, SignedLevel), np.empty((1, 16), "f")
+    weigh(np.full((1, 16), MIDDLE, Level), keys, 1e-3, np.zeros(70_000, "f"), keys, means)
+    assert means == pytest.approx(MOST)
 
 
 def test_attention_over_equal_tokens_gives_their_value():
@@ -188,12 +196,13 @@ def in_a_process(program, cache, **variables):
 
 
 @pytest.mark.skipif(not CPU.get("avx_vnni"), reason="the CPU has no AVX-VNNI")
-def test_attention_is_right_on_a_cpu_without_avx512(tmp_path):
+@pytest.mark.parametrize(("cpu", "features"), [("alderlake", "+avxvnni,+fma"), ("haswell", "+avx2,+fma")])
+def test_attention_is_right_on_a_cpu_without_avx512(tmp_path, cpu, features):
     program = (
         f"import runpy; tests = runpy.run_path({__file__!r}); print(tests['products'].LANES); "
         "tests['test_attention_is_right_for_any_number_of_tokens'](589, 0.4)"
     )
-    run = in_a_process(program, tmp_path, NUMBA_CPU_NAME="alderlake", NUMBA_CPU_FEATURES="+avxvnni,+fma")
+    run = in_a_process(program, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert (run.returncode, run.stdout) == (0, "8\n"), run.stderr
 
 

@@ -14,6 +14,7 @@ from normalworld.model.kernels import attend
 from normalworld.model.weights import load_weights
 from normalworld.producers.simulated import PackingLine
 from normalworld.settings import Settings
+lazy from normalworld.model.byte_products import VNNI
 
 SMALL = "facebook/dinov2-small"
 
@@ -33,7 +34,7 @@ def test_tokens_are_those_of_transformers_at_any_layer_and_shape():
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.skipif("int8" not in Engine(Settings(device="cpu")).name, reason="the CPU has no AVX2")
+@pytest.mark.skipif(not Engine(Settings(device="cpu")).in_bytes, reason="the CPU has no AVX2")
 @pytest.mark.parametrize("dtype", dict.fromkeys([torch.float32, Engine(Settings(device="cpu")).dtype]))
 def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_pictures(dtype):
     drawn = decode(PackingLine().picture(0), Framing(width=168, height=126, aspects=(1.3, 1.4)))
@@ -44,7 +45,7 @@ def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_
         for encoder in (Encoder(weights), Encoder(weights, dtype=dtype, in_bytes=True))
     )
     assert not torch.equal(exact, rounded)
-    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > 0.995
+    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > (0.995 if VNNI else 0.9995)
 
 
 @pytest.mark.parametrize("sharpness", [0.1, 1, 30])
