@@ -19,6 +19,7 @@ from normalworld.model.byte_products import (
 )
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled
+from normalworld.model.lanes import with_idle_cores
 
 # The channels of a head, in every size of DINOv2.
 HEAD = 64
@@ -29,19 +30,23 @@ _WRAP = int(np.iinfo(Level).max) + 1
 _LEAST_PEAK = 1e-10
 
 
-@compiled
 def add_attention(tokens: Floats, project: Layer, join: Layer, epsilon: float) -> None:
-    """Of (picture, token, channel). `project` gives each head's query, key and value side by side."""
-    _, count, channels = tokens.shape
-    mixed = aligned(count * channels).view(float32).reshape(count, channels)
-    sums = aligned(count * _QKV).reshape(count, _QKV)
-    for picture in range(len(tokens)):
-        levels, scales, centres = about_centre(tokens[picture], project, epsilon)
-        for head in range(channels // HEAD):
-            own = slice(head * _QKV, (head + 1) * _QKV)
-            multiply(levels, project.weight[own.start // LANES : own.stop // LANES], project.start[own], sums)
-            attend(sums, scales, project.steps[own], centres[own], mixed, head * HEAD)
-        add_layer(tokens[picture], mixed, join)
+    """Of one picture. `project` gives each head's query, key and value side by side."""
+    rounded = about_centre(tokens, project, epsilon)
+    mixed = aligned(tokens.size).view(float32).reshape(tokens.shape)
+    with_idle_cores(lambda heads: _mix(*rounded, project, mixed, heads), tokens.shape[1] // HEAD)
+    add_layer(tokens, mixed, join)
+
+
+@compiled
+def _mix(
+    levels: Levels, scales: Floats, centres: Floats, project: Layer, mixed: Floats, heads: slice
+) -> None:
+    sums = aligned(len(levels) * _QKV).reshape(len(levels), _QKV)
+    for head in range(heads.start, heads.stop):
+        own = slice(head * _QKV, (head + 1) * _QKV)
+        multiply(levels, project.weight[own.start // LANES : own.stop // LANES], project.start[own], sums)
+        attend(sums, scales, project.steps[own], centres[own], mixed, head * HEAD)
 
 
 @compiled

@@ -1,6 +1,7 @@
 """The encoder's heavy steps in 8-bit integers, on a CPU. Scales come from each picture, uncalibrated."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from normalworld.errors import WeightsError
 from normalworld.model.byte_attention import HEAD, add_attention
 from normalworld.model.byte_layers import Layer, add_layer, add_perceptron, add_product, widen_unrounded
-from normalworld.model.byte_loops import GELU_ZERO
+from normalworld.model.byte_loops import GELU_ZERO, Floats
 from normalworld.model.byte_products import MIDDLE, MOST, Level, SignedLevel, packed_transpose
 from normalworld.model.kernels import (
     NORM_EPSILON,
@@ -48,13 +49,13 @@ class ByteKernels(Kernels):
             raise WeightsError(f"the precision int8 needs heads of {HEAD} channels, as DINOv2 has")
         by_head = (part.unflatten(0, (3, heads, HEAD)).transpose(0, 1).flatten(0, 2) for part in qkv)
         project, join = in_bytes(Linear(*by_head)), in_bytes(mix)
-        return lambda tokens: add_attention(tokens.numpy(), project, join, NORM_EPSILON)
+        return partial(_by_picture, add_attention, project, join)
 
     def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
         widened = in_bytes(widen)
         if not first:
             narrowed = in_bytes(narrow, GELU_ZERO)
-            return lambda tokens: add_perceptron(tokens.numpy(), widened, narrowed, NORM_EPSILON)
+            return partial(_by_picture, add_perceptron, widened, narrowed)
         # The later blocks would magnify the first one's rounding to more than that of all the rest.
         dense = Dense(narrow, self.like)
 
@@ -66,6 +67,13 @@ class ByteKernels(Kernels):
                 rows += dense(wide)
 
         return update
+
+
+def _by_picture(
+    add: Callable[[Floats, Layer, Layer, float], None], first: Layer, second: Layer, tokens: Tensor
+) -> None:
+    for rows in tokens.numpy():
+        add(rows, first, second, NORM_EPSILON)
 
 
 def product(layer: Linear) -> Product:

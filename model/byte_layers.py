@@ -1,5 +1,6 @@
 """Linear layers in bytes, for the rows of one picture. What follows a product reads it from the cache."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy import float32
 from normalworld.model.byte_loops import Floats, Reals, gelu_of_sums, round_about_centre, round_gelu
 from normalworld.model.byte_products import ROWS, Levels, Packed, Sums, aligned, level_room, multiply
 from normalworld.model.compiling import compiled
+from normalworld.model.lanes import with_idle_cores
 
 # So many rows share one reading of the weights, and their sums stay in the second cache.
 _AT_ONCE = 8 * ROWS
@@ -30,12 +32,40 @@ def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Levels, Fl
     """
     levels, scales = round_about_centre(rows, epsilon)
     offsets = np.zeros((1, len(layer.bias)), float32)
-    add_product(offsets, levels[-1:], scales[-1:], layer, layer.bias)
+    _add_product(offsets, levels[-1:], scales[-1:], layer, layer.bias)
     return levels[:-1], scales[:-1], offsets[0]
 
 
-@compiled
 def add_product(tokens: Floats, levels: Levels, scales: Floats, layer: Layer, offsets: Floats) -> None:
+    _by_rows(lambda some: _add_product(tokens[some], levels[some], scales[some], layer, offsets), len(levels))
+
+
+def add_layer(tokens: Floats, rows: Floats, layer: Layer) -> None:
+    levels, scales, offsets = about_centre(rows, layer, 0.0)
+    add_product(tokens, levels, scales, layer, offsets)
+
+
+def add_perceptron(tokens: Floats, widen: Layer, narrow: Layer, epsilon: float) -> None:
+    """`narrow` takes levels about `GELU_ZERO`."""
+    levels, scales, offsets = about_centre(tokens, widen, epsilon)
+    _by_rows(
+        lambda some: _add_perceptron(tokens[some], levels[some], scales[some], widen, offsets, narrow),
+        len(levels),
+    )
+
+
+def widen_unrounded(rows: Floats, widen: Layer, epsilon: float, wide: Reals) -> None:
+    """The first half of `add_perceptron`, with GELU's values as they are."""
+    levels, scales, offsets = about_centre(rows, widen, epsilon)
+    _by_rows(lambda some: _widen(levels[some], scales[some], widen, offsets, wide[some]), len(levels))
+
+
+def _by_rows(work: Callable[[slice], object], count: int) -> None:
+    with_idle_cores(work, count, _AT_ONCE)
+
+
+@compiled
+def _add_product(tokens: Floats, levels: Levels, scales: Floats, layer: Layer, offsets: Floats) -> None:
     sums, steps = _room(layer), layer.steps
     for first in range(0, len(levels), len(sums)):
         some = levels[first : first + len(sums)]
@@ -47,31 +77,20 @@ def add_product(tokens: Floats, levels: Levels, scales: Floats, layer: Layer, of
 
 
 @compiled
-def add_layer(tokens: Floats, rows: Floats, layer: Layer) -> None:
-    levels, scales, offsets = about_centre(rows, layer, 0.0)
-    add_product(tokens, levels, scales, layer, offsets)
+def _add_perceptron(
+    tokens: Floats, levels: Levels, scales: Floats, widen: Layer, offsets: Floats, narrow: Layer
+) -> None:
+    wide, gains, sums = level_room(len(levels), len(offsets)), np.empty(len(levels), float32), _room(widen)
+    for first in range(0, len(levels), len(sums)):
+        some = slice(first, first + len(sums))
+        multiply(levels[some], widen.weight, widen.start, sums)
+        round_gelu(sums, scales[some], widen.steps, offsets, wide[some], gains[some])
+    _add_product(tokens, wide, gains, narrow, narrow.bias)
 
 
 @compiled
-def add_perceptron(tokens: Floats, widen: Layer, narrow: Layer, epsilon: float) -> None:
-    """Of (picture, token, channel). `narrow` takes levels about `GELU_ZERO`."""
-    count, width = tokens.shape[1], len(widen.bias)
-    wide, gains = level_room(count, width), np.empty(count, float32)
+def _widen(levels: Levels, scales: Floats, widen: Layer, offsets: Floats, wide: Reals) -> None:
     sums = _room(widen)
-    for picture in range(len(tokens)):
-        levels, scales, offsets = about_centre(tokens[picture], widen, epsilon)
-        for first in range(0, count, len(sums)):
-            some = slice(first, first + len(sums))
-            multiply(levels[some], widen.weight, widen.start, sums)
-            round_gelu(sums, scales[some], widen.steps, offsets, wide[some], gains[some])
-        add_product(tokens[picture], wide, gains, narrow, narrow.bias)
-
-
-@compiled
-def widen_unrounded(rows: Floats, widen: Layer, epsilon: float, wide: Reals) -> None:
-    """The first half of `add_perceptron`, with GELU's values as they are."""
-    sums = _room(widen)
-    levels, scales, offsets = about_centre(rows, widen, epsilon)
     for first in range(0, len(levels), len(sums)):
         some = slice(first, first + len(sums))
         multiply(levels[some], widen.weight, widen.start, sums)

@@ -1,4 +1,4 @@
-"""Pictures side by side on a CPU, a few on each core.
+"""Pictures side by side on a CPU, a few on each core. Cores that have none help the others.
 
 Spreading each small operation over all cores makes them wait for each other hundreds of times a picture, and
 for far longer whenever a decoder or another process takes one of them.
@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -17,6 +17,9 @@ _USUAL_PATCHES = 640
 # With so many cores for each piece, all cores together are done sooner. Two gain a seventh, and lose more
 # whenever another thread takes one of them.
 _CORES_TO_SHARE = 4
+
+# The threads of the lanes that are at work, and how many cores they share.
+_at_work: dict[int, int] = {}
 
 
 def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
@@ -37,6 +40,8 @@ def one_core_each(count: int, name: str) -> ThreadPoolExecutor:
 
 
 _lanes = cache(one_core_each)
+# They call no torch.
+_helpers = cache(partial(ThreadPoolExecutor, thread_name_prefix="helper"))
 
 
 def side_by_side[Piece, Result](
@@ -57,8 +62,36 @@ def begin[Piece, Result](
     Each `queue` has lanes of its own, so that a worker's picture does not wait for a job's hundreds.
     """
     if device.type == "cpu" and 1 < torch.get_num_threads() < _CORES_TO_SHARE * (ahead + len(pieces)):
-        return _lanes(torch.get_num_threads(), queue).map(work, pieces)
+        cores = torch.get_num_threads()
+        return _lanes(cores, queue).map(partial(_in_lane, work, cores), pieces)
     return iter([work(piece) for piece in pieces])
+
+
+def _in_lane[Piece, Result](work: Callable[[Piece], Result], cores: int, piece: Piece) -> Result:
+    _at_work[threading.get_ident()] = cores
+    try:
+        return work(piece)
+    finally:
+        del _at_work[threading.get_ident()]
+
+
+def with_idle_cores(work: Callable[[slice], object], count: int, least: int = 1) -> None:
+    """Work on parts of `count` things, of `least` or more each, with this thread's share of the idle cores.
+
+    The result must not depend on the parts.
+    """
+    lanes = {threading.get_ident(): torch.get_num_threads()} | _at_work
+    cores = lanes[threading.get_ident()]
+    shares = min(cores // len(lanes), count // least)
+    if shares < 2:
+        work(slice(0, count))
+        return
+    own, *parts = _even_slices(count, shares)
+    handed = [_helpers(cores).submit(work, part) for part in parts]
+    work(own)
+    for part, future in zip(parts, handed, strict=True):
+        # Another process may have the core.
+        work(part) if future.cancel() else future.result()
 
 
 def lane_count(device: torch.device) -> int:
@@ -68,7 +101,10 @@ def lane_count(device: torch.device) -> int:
 def even_pieces(count: int, most: int, device: torch.device) -> list[slice]:
     """Of at most `most` pictures, and as many for each lane, so that all lanes end together."""
     lanes = lane_count(device)
-    pieces = min(math.ceil(count / (most * lanes)) * lanes, count)
+    return _even_slices(count, min(math.ceil(count / (most * lanes)) * lanes, count))
+
+
+def _even_slices(count: int, pieces: int) -> list[slice]:
     return [slice(count * each // pieces, count * (each + 1) // pieces) for each in range(pieces)]
 
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from test_lanes import in_a_lane
 
 from normalworld.errors import WeightsError
 from normalworld.model.kernels import Kernels, Linear
@@ -152,6 +153,13 @@ def test_heads_of_another_size_are_refused():
 def test_a_picture_does_not_feel_its_batch(step):
     update, tokens = STEPS[step](BYTES, 1), noise(2, 40, 128) + 3 * noise(2, 1, 128, seed=5)
     torch.testing.assert_close(added(update, tokens)[:1], added(update, tokens[:1]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_picture_does_not_feel_how_many_cores_help_with_it(step):
+    update, tokens = STEPS[step](BYTES, 1), noise(1, 203, 128)
+    alone, helped = (in_a_lane(lambda: added(update, tokens), cores) for cores in (1, 3))
+    assert torch.equal(alone, helped)
 
 
 def test_what_tokens_share_does_not_drown_their_differences():
