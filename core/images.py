@@ -9,6 +9,7 @@ import simplejpeg
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
 from pydantic import BaseModel, ConfigDict
 from torch.nn import functional
 
@@ -24,6 +25,7 @@ ASPECT_TOLERANCE = 1.15
 # Sensor noise in the dark stays under this, once the picture is reduced.
 _BLACK_LEVEL = 16
 _IGNORED_GREY = 128
+_BAND_PIXELS = 2**17
 
 
 class Framing(BaseModel):
@@ -140,12 +142,31 @@ def _reduced(data: bytes, picture: Image.Image, framing: Framing, factor: int) -
     if picture.format == "PNG" and picture.mode == "RGB":
         # FFmpeg takes a third less time than Pillow over these.
         return _shrunk(_as_picture(through_ffmpeg(data, picture, "rgb24")), factor)
+    if (
+        isinstance(picture, BmpImageFile)
+        and picture.mode in ("L", "RGB")
+        and picture.tile[0].codec_name == "raw"
+    ):
+        return _reduced_bitmap(data, picture, factor)
     stored_width = picture.width
     picture.draft(None, (picture.width // factor or 1, picture.height // factor or 1))
     factor //= round(stored_width / picture.width)
     # A palette goes by way of RGBA, which takes any kind of transparency. Alpha is dropped, not blended.
     picture = picture.convert("RGBA") if picture.mode == "P" else picture
     return _shrunk(picture if picture.mode in ("L", "RGB") else picture.convert("RGB"), factor)
+
+
+def _reduced_bitmap(data: bytes, picture: BmpImageFile, factor: int) -> Pixels:
+    """In bands, which stay in the cache. Whole, a large picture takes up to four times as long."""
+    (codec, _, start, layout), (width, height) = picture.tile[0], picture.size
+    assert isinstance(layout, tuple)
+    *_, stride, direction = layout
+    rows, bands = factor * math.ceil(_BAND_PIXELS / width / factor), []
+    for top in range(0, height, rows):
+        count = min(rows, height - top)
+        stored = memoryview(data)[start + stride * (top if direction > 0 else height - top - count) :]
+        bands.append(_shrunk(Image.frombytes(picture.mode, (width, count), stored, codec, layout), factor))
+    return np.concatenate(bands)
 
 
 def _as_picture(levels: Pixels) -> Image.Image:

@@ -101,6 +101,19 @@ def test_every_colour_mode_gives_the_same_pixels(mode, form):
     assert difference(saved(SCENE.convert(mode), form)) <= tolerance(form)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+@pytest.mark.parametrize("size", [(113, 85), (601, 451), (1283, 963)])
+def test_a_bitmap_gives_the_pixels_of_a_png_whichever_way_up_it_is_stored(mode, size):
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    picture = picture.convert(mode)
+    top_down = bytearray(saved(picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM), "BMP"))
+    struct.pack_into("<i", top_down, 22, -picture.height)
+    for data in saved(picture, "BMP"), bytes(top_down):
+        assert difference(data, picture) == 0
+        with pytest.raises(PictureError, match="damaged"):
+            decode(data[:-8], FRAMING)
+
+
 @pytest.mark.parametrize(("form", "options"), [("BMP", {}), ("PNG", {"transparency": bytes(range(256))})])
 def test_a_palette_gives_its_colours(form, options):
     indexed = SCENE.quantize()
