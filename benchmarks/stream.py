@@ -89,7 +89,7 @@ def kafka(bench: Bench, targets: Targets) -> None:
                 time.sleep(0.02)
                 start = time.perf_counter()
                 scorer.findings([decode(data, scorer.card.framing)])
-                alones.append(time.perf_counter() - start)
+                alones.append(1000 * (time.perf_counter() - start))
                 time.sleep(0.02)
                 latencies.append(1000 * _round_trip(sender, reader, [image]))
             one_line = megabytes(pid)
@@ -98,17 +98,18 @@ def kafka(bench: Bench, targets: Targets) -> None:
             _round_trip(sender, reader, bench.images(copies, len(copies)))
             many_rate = count / _round_trip(sender, reader, bench.images([line, *copies], count))
             each_line = (megabytes(pid) - one_line) / len(copies)
-    alone, (median, worst) = float(np.median(alones)), np.percentile(latencies, [50, 99])
+    (alone, worst_alone), (median, worst) = (np.percentile(each, [50, 99]) for each in (alones, latencies))
     rows = {
         "`inspect`, pictures a second": in_process,
         "through Kafka, one line": rate,
         f"through Kafka, {LINES} lines": many_rate,
-        "one picture's decode and inference, ms": 1000 * alone,
+        "one picture's decode and inference, median, ms": alone,
+        "their 99th percentile": worst_alone,
         "send to decision received, median, ms": median,
         "the same, 99th percentile": worst,
     }
     table(["`default`, 1 Mpx JPEG", ""], ([name, f"{value:,.1f}"] for name, value in rows.items()))
     targets.at_least("Kafka against `inspect`, %", 100 * rate / in_process, 90)
-    targets.at_most("99th percentile of latency over decode and inference, ms", worst - 1000 * alone, 25)
+    targets.at_most("99th percentile of latency over decode and inference, ms", worst - alone, 25)
     targets.at_most("worker memory with one line, MB", one_line, 1500)
     targets.at_most("memory for each further line, MB", each_line, 50)

@@ -52,7 +52,7 @@ def write_report(
 ) -> None:
     """`result` heads the report. The studies use the preset `paper`, whichever preset `result` is of."""
     check_report(path)
-    resnet = load_resnet(engine.weights)
+    resnet = load_resnet(engine.settings.weights)
     bench = Bench.read(engine, dataset, progress)
     page = _template().render(
         result=result,

@@ -13,6 +13,8 @@ from normalworld.model.lanes import with_idle_cores
 
 # So many rows share one reading of the weights, and their sums stay in the second cache.
 _AT_ONCE = 8 * ROWS
+# Fewer rows are not worth waking another thread for.
+_LEAST_SHARE = 2 * _AT_ONCE
 
 
 class Layer(NamedTuple):
@@ -61,7 +63,7 @@ def widen_unrounded(rows: Floats, widen: Layer, epsilon: float, wide: Reals) -> 
 
 
 def _by_rows(work: Callable[[slice], object], count: int) -> None:
-    with_idle_cores(work, count, _AT_ONCE)
+    with_idle_cores(work, count, _LEAST_SHARE)
 
 
 @compiled

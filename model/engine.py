@@ -49,7 +49,7 @@ class Engine:
         if self.in_bytes:
             precision = f"{SignedLevel.__name__} and {_cpu_floats()}"
         self.name = f"{self.device.type} {precision}"
-        self.weights, self._settings = settings.weights, settings
+        self.settings = settings
         self._encoders: dict[tuple[str, int], Encoder] = {}
         self._positions = lru_cache(_SHARED_GRIDS)(Encoder.positions)
         hardware = torch.cuda.get_device_name(self.device) if cuda else f"{threads} CPU threads"
@@ -58,8 +58,8 @@ class Engine:
     @cached_property
     def unrounded(self) -> Engine | None:
         """For a model whose scores int8 would move, unless int8 was asked for."""
-        if self.in_bytes and self._settings.precision == "auto":
-            return Engine(self._settings.model_copy(update={"precision": _cpu_floats()}))
+        if self.in_bytes and self.settings.precision == "auto":
+            return Engine(self.settings.model_copy(update={"precision": _cpu_floats()}))
         return None
 
     def backbone(self, preset: Preset) -> Backbone:
@@ -108,7 +108,10 @@ class Engine:
             if self.in_bytes:
                 warm_up()
             self._encoders[name, depth] = Encoder(
-                load_weights(name, depth, self.weights), self.device, self.dtype, in_bytes=self.in_bytes
+                load_weights(name, depth, self.settings.weights),
+                self.device,
+                self.dtype,
+                in_bytes=self.in_bytes,
             )
         return self._encoders[name, depth]
 

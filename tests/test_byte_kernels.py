@@ -157,7 +157,7 @@ def test_a_picture_does_not_feel_its_batch(step):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_picture_does_not_feel_how_many_cores_help_with_it(step):
-    update, tokens = STEPS[step](BYTES, 1), noise(1, 203, 128)
+    update, tokens = STEPS[step](BYTES, 1), noise(1, 307, 128)
     alone, helped = (in_a_lane(lambda: added(update, tokens), cores) for cores in (1, 3))
     assert torch.equal(alone, helped)
 
