@@ -86,12 +86,18 @@ def with_idle_cores(work: Callable[[slice], object], count: int, least: int = 1)
     if shares < 2:
         work(slice(0, count))
         return
-    own, *parts = _even_slices(count, shares)
-    handed = [_helpers(cores).submit(work, part) for part in parts]
-    work(own)
-    for part, future in zip(parts, handed, strict=True):
-        # Another process may have the core.
-        work(part) if future.cancel() else future.result()
+    # Another process may take a core at any time, so each part goes to whoever is free.
+    parts = iter(_even_slices(count, count // least // shares * shares))
+
+    def take_parts() -> None:
+        for part in parts:
+            work(part)
+
+    helping = [_helpers(cores).submit(take_parts) for _ in range(shares - 1)]
+    take_parts()
+    for future in helping:
+        if not future.cancel():
+            future.result()
 
 
 def lane_count(device: torch.device) -> int:

@@ -60,13 +60,13 @@ def test_lanes_that_fill_the_cores_ask_for_no_help():
 def test_what_a_helper_raises_reaches_its_lane():
     both_at_work = threading.Barrier(2)
 
-    def work(part):
+    def work(_):
         both_at_work.wait(60)
-        if part.start:
+        if threading.current_thread().name.startswith("helper"):
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        in_a_lane(lambda: with_idle_cores(work, 10), 2)
+        in_a_lane(lambda: with_idle_cores(work, 2), 2)
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 8, 9, 36, 301])
