@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -203,12 +204,13 @@ def in_a_process(program, cache, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.skipif(not CPU.get("avx_vnni"), reason="the CPU has no AVX-VNNI")
 @pytest.mark.parametrize(("cpu", "features"), [("alderlake", "+avxvnni,+fma"), ("haswell", "+avx2,+fma")])
 def test_attention_is_right_on_a_cpu_without_avx512(tmp_path, cpu, features):
+    if "avxvnni" in features and not CPU.get("avx_vnni"):
+        pytest.skip("the CPU has no AVX-VNNI")
     program = (
-        f"import runpy; tests = runpy.run_path({__file__!r}); print(tests['products'].LANES); "
-        "tests['test_attention_is_right_for_any_number_of_tokens'](589, 0.4)"
+        f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import test_byte_kernels as tests; "
+        "print(tests.products.LANES); tests.test_attention_is_right_for_any_number_of_tokens(589, 0.4)"
     )
     run = in_a_process(program, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     assert (run.returncode, run.stdout) == (0, "8\n"), run.stderr
