@@ -30,7 +30,7 @@ from normalworld.model.kernels import PATCH
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
 from normalworld.settings import load_settings
-lazy from normalworld.model.byte_products import VNNI
+lazy from normalworld.model.byte_tiles import VNNI
 
 INPUTS = [(0.3, "jpg"), (5.0, "jpg"), (20.0, "jpg"), (1.0, "png"), (5.0, "png"), (1.0, "bmp"), (20.0, "bmp")]
 

@@ -4,9 +4,8 @@ import numpy as np
 from numpy import float32, int32, uintp
 
 from normalworld.model.byte_layers import Layer, about_centre, add_layer
-from normalworld.model.byte_loops import Floats, greater
+from normalworld.model.byte_numbers import Floats, greater
 from normalworld.model.byte_products import (
-    LANES,
     MIDDLE,
     MOST,
     Level,
@@ -18,6 +17,7 @@ from normalworld.model.byte_products import (
     multiply,
 )
 from normalworld.model.byte_softmax import weigh
+from normalworld.model.byte_tiles import LANES
 from normalworld.model.compiling import compiled
 from normalworld.model.lanes import with_idle_cores
 
@@ -56,7 +56,7 @@ def attend(sums: Sums, gains: Floats, steps: Floats, centre: Floats, mixed: Floa
     A softmax ignores the keys' centre. What the queries' centre adds to the logits is a bias for each key.
     """
     count = len(sums)
-    levels = level_room(count, _QKV).reshape(3, count, HEAD)
+    levels = level_room(count, _QKV, Level).reshape(3, count, HEAD)
     means, bias = aligned(count * HEAD).view(float32).reshape(count, HEAD), np.empty(count, float32)
     peaks = _peaks(sums, gains, steps)
     _round(sums, gains, steps, peaks, centre, levels, bias)

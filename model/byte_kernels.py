@@ -10,8 +10,9 @@ from torch import Tensor
 from normalworld.errors import WeightsError
 from normalworld.model.byte_attention import HEAD, add_attention
 from normalworld.model.byte_layers import Layer, add_layer, add_perceptron, add_product, widen_unrounded
-from normalworld.model.byte_loops import GELU_ZERO, Floats
-from normalworld.model.byte_products import MIDDLE, MOST, Level, SignedLevel, packed_transpose
+from normalworld.model.byte_loops import GELU_ZERO_BY_MIDDLE
+from normalworld.model.byte_numbers import Floats
+from normalworld.model.byte_weights import COARSE, FINE, in_levels, round_by_colour
 from normalworld.model.kernels import (
     NORM_EPSILON,
     PIXEL_CENTRE,
@@ -27,19 +28,22 @@ from normalworld.model.kernels import (
 class ByteKernels(Kernels):
     """No channel of the tokens may be far larger than the others."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, *, fine: bool = True) -> None:
+        """With `fine`, the blocks' layers get finer levels than bytes, on a CPU that has them."""
         super().__init__(like)
-        self.held = torch.float32
+        self.held, self._middle = torch.float32, FINE if fine else COARSE
 
     def linear(self, layer: Linear) -> Product:
         return product(layer)
 
     def patch_layer(self, layer: Linear) -> Embedding:
-        rounded = in_bytes(layer, PIXEL_CENTRE, _round_by_colour)
+        rounded = in_levels(layer, FINE, PIXEL_CENTRE, round_by_colour)
 
         def embed(tokens: Tensor, patches: Tensor) -> None:
             ones = np.ones(patches.shape[1], np.float32)
-            for rows, levels in zip(tokens.numpy(), patches.numpy().astype(Level, copy=False), strict=True):
+            for rows, levels in zip(
+                tokens.numpy(), patches.numpy().astype(FINE.dtype, copy=False), strict=True
+            ):
                 add_product(rows, levels, ones, rounded, rounded.bias)
 
         return embed
@@ -48,15 +52,15 @@ class ByteKernels(Kernels):
         if len(mix.bias) != heads * HEAD:
             raise WeightsError(f"the precision int8 needs heads of {HEAD} channels, as DINOv2 has")
         by_head = (part.unflatten(0, (3, heads, HEAD)).transpose(0, 1).flatten(0, 2) for part in qkv)
-        project, join = in_bytes(Linear(*by_head)), in_bytes(mix)
+        project, join = in_levels(Linear(*by_head), self._middle), in_levels(mix, self._middle)
         return partial(_by_picture, add_attention, project, join)
 
     def perceptron(self, widen: Linear, narrow: Linear, *, first: bool) -> Update:
-        widened = in_bytes(widen)
-        if not first:
-            narrowed = in_bytes(narrow, GELU_ZERO)
+        widened = in_levels(widen, self._middle)
+        if not first or self._middle is not COARSE:
+            narrowed = in_levels(narrow, self._middle, int(GELU_ZERO_BY_MIDDLE * self._middle[0]))
             return partial(_by_picture, add_perceptron, widened, narrowed)
-        # The later blocks would magnify the first one's rounding to more than that of all the rest.
+        # The later blocks would magnify the first one's rounding to bytes to more than that of all the rest.
         dense = Dense(narrow, self.like)
 
         def update(tokens: Tensor) -> None:
@@ -78,7 +82,7 @@ def _by_picture(
 
 def product(layer: Linear) -> Product:
     """It takes rows of any precision."""
-    rounded, (outputs, inputs) = in_bytes(layer), layer.weight.shape
+    rounded, (outputs, inputs) = in_levels(layer, FINE), layer.weight.shape
 
     def apply(rows: Tensor) -> Tensor:
         if rows.shape[2] != inputs:
@@ -89,19 +93,3 @@ def product(layer: Linear) -> Product:
         return results
 
     return apply
-
-
-def in_bytes(layer: Linear, zero: int = MIDDLE, rounded: Callable[[Tensor], Tensor] = torch.round) -> Layer:
-    """For inputs whose level `zero` stands for 0."""
-    if len(layer.bias) % 16 or layer.weight.shape[1] % 4:
-        raise WeightsError("the precision int8 needs layers with a multiple of 16 outputs and of 4 inputs")
-    steps = layer.weight.abs().amax(1).clamp(min=1e-12) / MOST
-    levels = rounded(layer.weight / steps[:, None]).numpy().astype(SignedLevel, order="C")
-    start = -zero * levels.sum(1, dtype=np.int32)
-    return Layer(packed_transpose(levels), start, steps.numpy(), layer.bias.numpy())
-
-
-def _round_by_colour(weight: Tensor) -> Tensor:
-    """Each error is carried to the next pixel. Neighbours are alike, so little of it reaches the product."""
-    sums = weight.unflatten(1, (-1, 3)).cumsum(1).round()
-    return torch.diff(sums, dim=1, prepend=torch.zeros_like(sums[:, :1])).flatten(1).clamp(-MOST, MOST)

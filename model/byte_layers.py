@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from normalworld.model.byte_loops import Floats, Reals, gelu_of_sums, round_about_centre, round_gelu
-from normalworld.model.byte_products import ROWS, Levels, Packed, Sums, aligned, level_room, multiply
+from normalworld.model.byte_loops import Reals, gelu_of_sums, round_about_centre, round_gelu
+from normalworld.model.byte_numbers import Floats
+from normalworld.model.byte_products import Levels, Packed, Sums, aligned, level_room, multiply
+from normalworld.model.byte_tiles import ROWS
 from normalworld.model.compiling import compiled
 from normalworld.model.lanes import with_idle_cores
 
@@ -23,6 +25,8 @@ class Layer(NamedTuple):
     start: Sums
     steps: Floats
     bias: Floats
+    # Of its inputs.
+    middle: Levels
 
 
 @compiled
@@ -32,7 +36,7 @@ def about_centre(rows: Floats, layer: Layer, epsilon: float) -> tuple[Levels, Fl
     A picture's tokens have much in common, above all on a plain background. Rounding only what differs leaves
     a quarter of the noise.
     """
-    levels, scales = round_about_centre(rows, epsilon)
+    levels, scales = round_about_centre(rows, epsilon, layer.middle)
     offsets = np.zeros((1, len(layer.bias)), float32)
     _add_product(offsets, levels[-1:], scales[-1:], layer, layer.bias)
     return levels[:-1], scales[:-1], offsets[0]
@@ -48,7 +52,7 @@ def add_layer(tokens: Floats, rows: Floats, layer: Layer) -> None:
 
 
 def add_perceptron(tokens: Floats, widen: Layer, narrow: Layer, epsilon: float) -> None:
-    """`narrow` takes levels about `GELU_ZERO`."""
+    """`narrow` takes levels about the zero of GELU."""
     levels, scales, offsets = about_centre(tokens, widen, epsilon)
     _by_rows(
         lambda some: _add_perceptron(tokens[some], levels[some], scales[some], widen, offsets, narrow),
@@ -82,11 +86,12 @@ def _add_product(tokens: Floats, levels: Levels, scales: Floats, layer: Layer, o
 def _add_perceptron(
     tokens: Floats, levels: Levels, scales: Floats, widen: Layer, offsets: Floats, narrow: Layer
 ) -> None:
-    wide, gains, sums = level_room(len(levels), len(offsets)), np.empty(len(levels), float32), _room(widen)
+    wide = level_room(len(levels), len(offsets), narrow.middle.dtype)
+    gains, sums = np.empty(len(levels), float32), _room(widen)
     for first in range(0, len(levels), len(sums)):
         some = slice(first, first + len(sums))
         multiply(levels[some], widen.weight, widen.start, sums)
-        round_gelu(sums, scales[some], widen.steps, offsets, wide[some], gains[some])
+        round_gelu(sums, scales[some], widen.steps, offsets, narrow.middle, wide[some], gains[some])
     _add_product(tokens, wide, gains, narrow, narrow.bias)
 
 

@@ -1,21 +1,18 @@
 """The passes between the products in bytes, compiled by Numba. torch would need several for each.
 
-Rows are tokens. A `scale` is what one level of a row or column stands for.
+Rows are tokens. A `scale` is what one level of a row or column stands for. A `middle` holds one level, the
+middle one of its type's range, which stands for 0 in a number of either sign.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numpy import float32, int32
 from numpy.typing import NDArray
 
-from normalworld.model.byte_products import MIDDLE, MOST, Levels, Sums, level_room
-from normalworld.model.compiling import compiled, emitted
+from normalworld.model.byte_numbers import Floats, greater
+from normalworld.model.byte_products import Levels, Sums, level_room
+from normalworld.model.byte_runs import in_runs, least_scale
+from normalworld.model.compiling import compiled
 
-Floats = NDArray[np.float32]
 # float32, or the bits of bfloat16, which NumPy lacks.
 Reals = NDArray[np.float32 | np.int16]
 
@@ -23,32 +20,11 @@ Reals = NDArray[np.float32 | np.int16]
 _STRIDE = 11
 _CACHED_ROWS = 12
 # GELU never goes below -0.17. That gets the levels under its zero, and a row's largest value those above.
-GELU_ZERO, _GELU_DIP = 7 * MIDDLE // 32, 0.172
+GELU_ZERO_BY_MIDDLE, _GELU_DIP = 7 / 32, 0.172
 # The normal distribution less a half, as a polynomial in odd powers. With it GELU is right within 0.0006.
 _NORMAL_REACH = 3.8
 _NORMAL = (0.3960968, -0.062143052, 0.0076836913, -0.0005913282, 2.5033734e-05, -4.4167007e-07)
 TINY = 1e-20
-
-
-@emitted
-def _maximum(_: Any, one: Any, other: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
-        return builder.call(function, values, fastmath=("fast",))
-
-    return types.float32(types.float32, types.float32), generate
-
-
-@compiled
-def greater(one: float32, other: float32) -> float32:
-    """Unlike `max`, it leaves a loop free to be vectorised."""
-    return float32(_maximum(one, other))
-
-
-@compiled
-def as_float(bits: int32) -> float32:
-    return int32(bits).view(float32)
 
 
 @compiled
@@ -62,18 +38,24 @@ def _gelu(x: float32) -> float32:
 
 
 @compiled
-def round_rows(rows: Floats, gains: Floats, centre: Floats, levels: Levels, scales: Floats) -> None:
+def round_rows(
+    rows: Floats, gains: Floats, centre: Floats, zero: int, levels: Levels, scales: Floats, room: Floats
+) -> None:
     """Of each row times its gain, less the centre."""
     count, channels = rows.shape
     for r in range(count):
         most = float32(0)
         for c in range(channels):
-            most = greater(most, abs(rows[r, c] * gains[r] - centre[c]))
-        scales[r] = most * float32(1 / MOST) + float32(TINY)
+            value = rows[r, c] * gains[r] - centre[c]
+            most = greater(most, abs(value))
+            if in_runs(levels):
+                room[c] = value
+        scale = most * float32(1 / (zero - 1)) + float32(TINY)
+        scales[r] = greater(scale, least_scale(room, room)) if in_runs(levels) else scale
     for r in range(count):
         gain, rate = gains[r], float32(1) / scales[r]
         for c in range(channels):
-            levels[r, c] = int32((rows[r, c] * gain - centre[c]) * rate + float32(MIDDLE + 0.5))
+            levels[r, c] = int32((rows[r, c] * gain - centre[c]) * rate + float32(zero + 0.5))
 
 
 @compiled
@@ -88,45 +70,50 @@ def _gain(rows: Floats, row: int, epsilon: float) -> float32:
 
 
 @compiled
-def round_about_centre(rows: Floats, epsilon: float) -> tuple[Levels, Floats]:
+def round_about_centre(rows: Floats, epsilon: float, middle: Levels) -> tuple[Levels, Floats]:
     """A picture's tokens less their centre, and the centre as a last row.
 
     With an `epsilon` they are normalised first, for which their channels need a mean of 0.
     """
     count, channels = rows.shape
-    levels = level_room(count + 1, channels)
+    levels, zero = level_room(count + 1, channels, middle.dtype), int(middle[0])
     scales, gains = np.empty(count + 1, float32), np.empty(count, float32)
     centre, some = np.zeros((1, channels), float32), range(count // 2 % _STRIDE, count, _STRIDE)
     for r in some:
         share = _gain(rows, r, epsilon) * float32(1 / len(some))
         for c in range(channels):
             centre[0, c] += rows[r, c] * share
-    round_rows(centre, np.ones(1, float32), np.zeros(channels, float32), levels[count:], scales[count:])
+    room, none = np.empty(channels, float32), np.zeros(channels, float32)
+    round_rows(centre, np.ones(1, float32), none, zero, levels[count:], scales[count:], room)
     for c in range(channels):
-        centre[0, c] = (float32(levels[count, c]) - MIDDLE) * scales[count]
+        centre[0, c] = (float32(levels[count, c]) - zero) * scales[count]
     for first in range(0, count, _CACHED_ROWS):
         part = slice(first, min(first + _CACHED_ROWS, count))
         for r in range(first, part.stop):
             gains[r] = _gain(rows, r, epsilon)
-        round_rows(rows[part], gains[part], centre[0], levels[part], scales[part])
+        round_rows(rows[part], gains[part], centre[0], zero, levels[part], scales[part], room)
     return levels, scales
 
 
 @compiled
 def round_gelu(
-    sums: Sums, gains: Floats, steps: Floats, offsets: Floats, levels: Levels, scales: Floats
+    sums: Sums, gains: Floats, steps: Floats, offsets: Floats, middle: Levels, levels: Levels, scales: Floats
 ) -> None:
-    """Of the sums times their rows' gains and their columns' steps, plus the offsets. It spoils the sums."""
+    """Of the sums times their rows' gains and their columns' steps, plus the offsets."""
     count, channels = levels.shape
+    zero = GELU_ZERO_BY_MIDDLE * middle[0]
+    above = 2 * (middle[0] - 1.0) - zero
+    row, room = np.empty(channels, float32), np.empty(channels, float32)
     for r in range(count):
         gain, most = gains[r], float32(0)
         for c in range(channels):
             value = float32(float32(sums[r, c]) * steps[c] * gain + offsets[c])
-            sums[r, c], most = value.view(int32), greater(most, value)
-        scales[r] = max(float(most) / (2 * MOST - GELU_ZERO), _GELU_DIP / GELU_ZERO)
+            row[c], most = _gelu(value), greater(most, value)
+        scale = float32(max(float(most) / above, _GELU_DIP / zero))
+        scales[r] = greater(scale, least_scale(row, room)) if in_runs(levels) else scale
         rate = float32(1) / scales[r]
         for c in range(channels):
-            levels[r, c] = int32(_gelu(as_float(sums[r, c])) * rate + float32(GELU_ZERO + 0.5))
+            levels[r, c] = int32(row[c] * rate + float32(zero + 0.5))
 
 
 @compiled

@@ -8,7 +8,8 @@ from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
 
-from normalworld.model.byte_loops import TINY, Floats
+from normalworld.model.byte_loops import TINY
+from normalworld.model.byte_numbers import Floats
 from normalworld.model.byte_products import MIDDLE, MOST, Level
 from normalworld.model.byte_softmax import weigh
 from normalworld.model.compiling import compiled

@@ -5,11 +5,9 @@ import math
 import numpy as np
 from numpy import float32, int32
 
-from normalworld.model.byte_loops import Floats, as_float, greater
+from normalworld.model.byte_numbers import Floats, as_float, greater
 from normalworld.model.byte_products import (
-    LANES,
     MIDDLE,
-    ROWS,
     Level,
     Levels,
     SignedLevels,
@@ -20,6 +18,7 @@ from normalworld.model.byte_products import (
     packed,
     packed_transpose,
 )
+from normalworld.model.byte_tiles import LANES, ROWS
 from normalworld.model.compiling import compiled
 
 # The more bytes of keys each reading takes from the outer caches, the more queries share it.
@@ -47,7 +46,7 @@ def weigh(
     size, width = keys.shape[1], len(columns) * LANES
     step = ROWS * min(1 + keys.size // _KEY_BYTES_PER_TILE, _MOST_TILES)
     products, sums = aligned(step * width).reshape(step, width), aligned(step * size).reshape(step, size)
-    weights = level_room(step, width)
+    weights = level_room(step, width, Level)
     start, dither = aligned(width), aligned(width).view(float32)
     zeros, shares = np.zeros(max(width, size), int32), np.empty(step, float32)
 

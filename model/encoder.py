@@ -23,6 +23,9 @@ lazy from normalworld.model.gpu_kernels import GpuKernels
 # The ImageNet statistics that DINOv2 was trained with.
 _PIXEL_MEAN = (0.485, 0.456, 0.406)
 _PIXEL_STD = (0.229, 0.224, 0.225)
+# Where a CPU has finer levels than bytes, only so many blocks are in bytes: the last ones, whose rounding
+# is magnified least.
+COARSE_BLOCKS = 5
 
 
 def _basis(channels: int, *, turned: bool) -> Tensor:
@@ -40,9 +43,9 @@ def _basis(channels: int, *, turned: bool) -> Tensor:
     return basis
 
 
-def _choose_kernels(like: Tensor, in_bytes: bool) -> Steps[Any]:
+def _choose_kernels(like: Tensor, in_bytes: bool, *, fine: bool) -> Steps[Any]:
     if in_bytes:
-        return ByteKernels(like)
+        return ByteKernels(like, fine=fine)
     if runs_programs(like):
         return GpuKernels(like)
     return Kernels(like)
@@ -89,12 +92,15 @@ class Encoder:
     ) -> None:
         """With `in_bytes`, nearly all products of the blocks are in 8-bit integers."""
         self._like = like = torch.empty(0, device=device, dtype=dtype)
-        kernels = _choose_kernels(like, in_bytes)
+        kernels, last = (_choose_kernels(like, in_bytes, fine=fine) for fine in (True, False))
         self.in_bytes, self._held = in_bytes, kernels.held
         try:
             scale, shift = (weights.tensors[f"layernorm.{name}"] for name in ("weight", "bias"))
             self._basis = basis = _basis(len(scale), turned=in_bytes)
-            self.blocks = [Block(weights, index, basis, kernels) for index in range(weights.depth)]
+            self.blocks = [
+                Block(weights, index, basis, kernels if index < weights.depth - COARSE_BLOCKS else last)
+                for index in range(weights.depth)
+            ]
             kernel = weights.tensors["embeddings.patch_embeddings.projection.weight"]
             bias = weights.tensors["embeddings.patch_embeddings.projection.bias"]
             self._class_token = weights.tensors["embeddings.cls_token"][0]

@@ -19,7 +19,7 @@ from normalworld.model.presets import Preset
 from normalworld.model.weights import load_weights
 from normalworld.settings import Settings
 lazy from normalworld.model.byte_neighbours import warm_up
-lazy from normalworld.model.byte_products import SignedLevel
+lazy from normalworld.model.byte_tiles import VNNI
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Engine:
         cuda, threads = self.device.type == "cuda", torch.get_num_threads()
         self.batch_size = settings.batch_size or (GPU_BATCH if cuda else CPU_PIECE * threads)
         if self.in_bytes:
-            precision = f"{SignedLevel.__name__} and {_cpu_floats()}"
+            precision = f"{'int8' if VNNI else 'int8, int16'} and {_cpu_floats()}"
         self.name = f"{self.device.type} {precision}"
         self.settings = settings
         self._encoders: dict[tuple[str, int], Encoder] = {}
@@ -133,8 +133,7 @@ def _choose_precision(device: torch.device, asked: str) -> str:
         return asked
     if device.type == "cuda":
         return "float16"
-    # Without VNNI the integers take vectors of AVX2, to which those of AVX-512 in float32 are equal.
-    return "int8" if has("avx512_vnni") or (has("avx2") and not has("avx512_f")) else _cpu_floats()
+    return "int8" if has("avx2") else _cpu_floats()
 
 
 def _cpu_floats() -> str:

@@ -25,9 +25,10 @@ from normalworld.model.byte_kernels import ByteKernels
 from normalworld.model.byte_neighbours import ByteNeighbours
 from normalworld.model.byte_products import MIDDLE, MOST, Level, SignedLevel
 from normalworld.model.byte_softmax import weigh
+from normalworld.model.byte_tiles import VNNI
 
 HEADS, SIZE = 3, 64
-FLOATS, BYTES = Kernels(torch.empty(0)), ByteKernels(torch.empty(0))
+FLOATS, BYTES = Kernels(torch.empty(0)), ByteKernels(torch.empty(0), fine=False)
 
 
 def noise(*shape, seed=0):
@@ -133,9 +134,11 @@ def added(update, tokens):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("gain", [0.5, 30])
 @pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * bool(CPU.get("avx512_bf16"))])
-def test_each_step_is_right_however_large_its_activations(step, gain, dtype):
-    kernels = ByteKernels(torch.empty(0, dtype=dtype)), FLOATS
-    assert 0 < errors(*(added(STEPS[step](each, gain), noise(2, 30, 128)) for each in kernels)).max() < 0.04
+@pytest.mark.parametrize("fine", [False, True])
+def test_each_step_is_right_however_large_its_activations(step, gain, dtype, fine):
+    kernels = ByteKernels(torch.empty(0, dtype=dtype), fine=fine), FLOATS
+    error = errors(*(added(STEPS[step](each, gain), noise(2, 30, 128)) for each in kernels)).max()
+    assert 0 < error < (0.006 if fine and not VNNI else 0.04)
 
 
 def test_shapes_that_the_loops_would_overrun_are_refused():
@@ -204,16 +207,29 @@ def in_a_process(program, cache, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(("cpu", "features"), [("alderlake", "+avxvnni,+fma"), ("haswell", "+avx2,+fma")])
-def test_attention_is_right_on_a_cpu_without_avx512(tmp_path, cpu, features):
-    if "avxvnni" in features and not CPU.get("avx_vnni"):
-        pytest.skip("the CPU has no AVX-VNNI")
-    program = (
-        f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import test_byte_kernels as tests; "
-        "print(tests.products.LANES); tests.test_attention_is_right_for_any_number_of_tokens(589, 0.4)"
-    )
-    run = in_a_process(program, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
-    assert (run.returncode, run.stdout) == (0, "8\n"), run.stderr
+ON_ANOTHER_CPU = f"""
+import sys
+sys.path.append({str(Path(__file__).parent)!r})
+import test_byte_kernels as kernels, test_byte_weights as weights
+kernels.test_attention_is_right_for_any_number_of_tokens(589, 0.4)
+weights.test_sums_are_exact_for_results_of_gelu_that_point_along_the_weights(weights.COARSE)
+print(kernels.products.LANES, kernels.VNNI)
+"""
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "needed", "chosen"),
+    [
+        ("alderlake", "+avxvnni,+fma", "avx_vnni", "8 True"),
+        ("haswell", "+avx2,+fma", "avx2", "8 False"),
+        ("skylake-avx512", "+avx2,+avx512bw", "avx512_vnni", "16 False"),
+    ],
+)
+def test_the_loops_are_right_on_a_lesser_cpu(tmp_path, cpu, features, needed, chosen):
+    if not CPU.get(needed):
+        pytest.skip(f"the CPU has no {needed}")
+    run = in_a_process(ON_ANOTHER_CPU, tmp_path, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    assert (run.returncode, run.stdout.strip()) == (0, chosen), run.stderr
 
 
 def test_numba_set_to_another_cpu_gives_an_error_and_no_crash(tmp_path):

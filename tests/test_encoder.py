@@ -14,7 +14,7 @@ from normalworld.model.kernels import attend
 from normalworld.model.weights import load_weights
 from normalworld.producers.simulated import PackingLine
 from normalworld.settings import Settings
-lazy from normalworld.model.byte_products import VNNI
+lazy from normalworld.model.byte_tiles import VNNI
 
 SMALL = "facebook/dinov2-small"
 
@@ -45,7 +45,7 @@ def test_products_in_bytes_give_nearly_the_same_tokens_on_drawn_plain_and_noisy_
         for encoder in (Encoder(weights), Encoder(weights, dtype=dtype, in_bytes=True))
     )
     assert not torch.equal(exact, rounded)
-    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > (0.995 if VNNI else 0.9995)
+    assert torch.cosine_similarity(exact, rounded, dim=2).mean(1).min() > (0.995 if VNNI else 0.998)
 
 
 @pytest.mark.parametrize("sharpness", [0.1, 1, 30])
