@@ -17,6 +17,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 from bench import TRAINING_PICTURES, Bench, seconds
+from limit import operations, product_rate
 from PIL import Image
 from refitting import refitting
 from reporting import Targets, table
@@ -26,11 +27,9 @@ from stream import kafka
 from normalworld.api.inspector import Inspector
 from normalworld.images import decode
 from normalworld.model.examples import read_examples
-from normalworld.model.kernels import PATCH
 from normalworld.model.presets import PRESETS
 from normalworld.recipe import PresetName, Recipe
 from normalworld.settings import load_settings
-lazy from normalworld.model.byte_tiles import VNNI
 
 INPUTS = [(0.3, "jpg"), (5.0, "jpg"), (20.0, "jpg"), (1.0, "png"), (5.0, "png"), (1.0, "bmp"), (20.0, "bmp")]
 
@@ -47,17 +46,6 @@ class Stages(NamedTuple):
     alone: float
 
 
-def product_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second in a large matrix product."""
-    if dtype == torch.int8 and not VNNI:
-        # torch has no quick product for these CPUs. Their instruction for 16 bits does twice that for 32.
-        return 2 * product_rate(device, torch.float32)
-    side = 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side).to(device, dtype)
-    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
-    return 2 * side**3 / seconds(partial(multiply, matrix, matrix), repeats=5)
-
-
 def time_stages(bench: Bench, preset: PresetName) -> Stages:
     engine, scorer = bench.inspector.engine, bench.inspector.lines.live(bench.line(preset)).scorer
     data, framing, batch = bench.files(1)[0].read_bytes(), scorer.card.framing, scorer.batch_size
@@ -66,17 +54,12 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     pictures = [decode(path.read_bytes(), framing) for path in bench.files(batch)]
     pixels = torch.from_numpy(np.stack(pictures)).to(engine.device)
     extractor = engine.extractor(scorer.card.backbone, framing)
-    tokens, channels = extractor.positions.shape
     scorer.findings(pictures)
 
     def score(count: int) -> object:
         return scorer.graphs.replay(count)[0].cpu() if scorer.graphs else scorer.findings(pictures[:count])
 
-    operations = max(extractor.layers) * (24 * tokens * channels**2 + 4 * tokens**2 * channels)
-    operations += 2 * tokens * channels * (3 * PATCH**2 + channels)
-    # The first block's last layer is never in integers.
-    delicate = 8 * tokens * channels**2
-    kinds = [engine.dtype, torch.int8] if engine.in_bytes else [engine.dtype]
+    kinds = operations(engine, extractor)
     # In turns: on a shared machine, a limit taken in a slow moment would flatter.
     turns = [
         (
@@ -90,8 +73,8 @@ def time_stages(bench: Bench, preset: PresetName) -> Stages:
     for kind, rate in zip(kinds, rates, strict=True):
         print(f"A large product in {kind} runs at {rate / 1e9:,.0f} billion operations a second.\n")
     return Stages(
-        operations=operations,
-        least=delicate / rates[0] + (operations - delicate) / rates[-1],
+        operations=kinds.total(),
+        least=sum(count / rate for count, rate in zip(kinds.values(), rates, strict=True)),
         decode=seconds(lambda: decode(data, framing)),
         encoder=encoder / batch,
         whole=whole / batch,
