@@ -1,5 +1,6 @@
 """The `normalworld` command. Commands import lazily, so that `--help` and `sql` start at once."""
 
+import atexit
 import gc
 import io
 import os
@@ -29,6 +30,8 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Searching all of torch's objects for garbage, five times while it loads, takes 0.4 s.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
+    # Python would search them again as it exits, and free them one by one, which takes longer still.
+    atexit.register(gc.freeze)
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     start_log()
