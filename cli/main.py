@@ -25,13 +25,18 @@ for module in (serving, lines, versions, jobs, stream, data, upkeep):
         app.command()(command)
 
 
+def _leave_garbage() -> None:
+    """Collecting it at the exit takes a seventh of a short command's time. Triton would list it as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     # torch's threads spin 30 times as long by default, which starves workers that share their cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Searching all of torch's objects for garbage, five times while it loads, takes 0.4 s.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
-    # Python would search them again as it exits, and free them one by one, which takes longer still.
-    atexit.register(gc.freeze)
+    atexit.register(_leave_garbage)
     # Names come in any script, and JSON is UTF-8 whatever the locale.
     cast("io.TextIOWrapper", sys.stdout).reconfigure(encoding="utf-8")
     start_log()

@@ -3,6 +3,8 @@
 import getpass
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -227,3 +229,12 @@ def test_approve_and_rollback_say_what_they_lack(normalworld, tray_store):
     assert "is held" in normalworld("approve", "trays").refusal
     assert "no earlier version" in normalworld("rollback", "trays").refusal
     assert "there is no line 'lids'" in normalworld("rollback", "lids").refusal
+
+
+@pytest.mark.parametrize("loaded", ["duckdb", "triton"])
+def test_a_command_ends_without_a_report_of_leaks(loaded):
+    program = f"import {loaded}; from normalworld.cli.main import main; main()"
+    run = subprocess.run(
+        [sys.executable, "-c", program, "--help"], capture_output=True, text=True, check=True
+    )
+    assert run.stderr == ""
