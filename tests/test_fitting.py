@@ -30,7 +30,8 @@ from normalworld.settings import Settings
 
 TRAYS = PackingLine(seed=7)
 RECIPE = Recipe(preset="fast")
-GOOD, STRAYS = 50, ("missing", "misplaced")
+# By the number of their tray. Both lie 2 or more past the bound for being left out, beyond any rounding.
+GOOD, STRAYS = 50, {"missing": 58, "misplaced": 51}
 
 
 def examples_of(engine, folder, pictures, recipe=RECIPE):
@@ -67,7 +68,8 @@ def engine():
 @pytest.fixture(scope="module")
 def examples(engine, tmp_path_factory):
     """Good trays, and two defective ones that strayed into their folder."""
-    pictures = [TRAYS.picture(number, defect) for number, defect in enumerate([None] * GOOD + list(STRAYS))]
+    pictures = [TRAYS.picture(number) for number in range(GOOD)]
+    pictures += [TRAYS.picture(number, defect) for defect, number in STRAYS.items()]
     return examples_of(engine, tmp_path_factory.mktemp("good"), pictures)
 
 
@@ -93,10 +95,8 @@ def test_fresh_good_parts_pass_and_carry_every_energy(scorer, fresh):
 
 
 def test_defects_among_the_good_pictures_are_named_and_do_not_blind_the_model(scorer):
-    left_out = {outlier.picture: outlier.left_out for outlier in scorer.card.outliers}
-    # The missing part lies so near the bound for being left out that rounding decides.
-    assert "050.jpg" in left_out
-    assert {picture for picture, out in left_out.items() if out} - {"050.jpg"} == {"051.jpg"}
+    left_out = {outlier.picture for outlier in scorer.card.outliers if outlier.left_out}
+    assert left_out == {"050.jpg", "051.jpg"}
     defective = [TRAYS.picture(2000 + number, defect) for number in range(6) for defect in (*STRAYS, "extra")]
     assert (scores_of(scorer, defective) > scorer.card.threshold).all()
     assert not scorer.card.blind
