@@ -1,7 +1,7 @@
 """The passes between the products in bytes, compiled by Numba. torch would need several for each.
 
 Rows are tokens. A `scale` is what one level of a row or column stands for. A `middle` holds one level, the
-middle one of its type's range, which stands for 0 in a number of either sign.
+middle one of those in use, which stands for 0 in a number of either sign.
 """
 
 import numpy as np
